@@ -1,0 +1,1 @@
+"""Train many model replicas on few devices."""

@@ -1,0 +1,48 @@
+"""The failures that covey explains to its user, each with its exit status."""
+
+from __future__ import annotations
+
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class CoveyError(Exception):
+    """A failure whose message is all that the user needs to read."""
+
+    exit_status = 1
+
+
+class ConfigError(CoveyError, ValueError):
+    """Bad config or data. The message names the key, file or client."""
+
+    exit_status = 2
+
+
+class TrainingError(CoveyError, RuntimeError):
+    """The run began and could not go on."""
+
+
+def describe(error: BaseException) -> str:
+    """Give the error's type and message, and the last line of the user's code that it passed."""
+    ours = (str(Path(__file__).parent), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith((*ours, "<frozen"))
+    ]
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{place}"
+
+
+@contextmanager
+def blame(what: str, kind: type[CoveyError] = ConfigError) -> Iterator[None]:
+    """Report an error inside the user's code as `what`, with the user's own file and line."""
+    try:
+        yield
+    except CoveyError:
+        raise
+    except Exception as error:
+        raise kind(f"{what}: {describe(error)}") from error

@@ -1,0 +1,117 @@
+"""What the engine knows about data, whatever its source."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeAlias
+
+from torch import Tensor
+
+from covey.core.tensors import Ints
+
+Inputs: TypeAlias = Tensor | tuple[Tensor, ...] | dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some samples. Of dict items, `inputs` has every entry but the target."""
+
+    inputs: Inputs
+    targets: Tensor | None
+    target_key: str | None = None
+    """The entry of a dict item that held the target. None for pairs."""
+
+    def tensors(self) -> list[Tensor]:
+        """List the inputs' tensors, then the targets."""
+        inputs = self.inputs.values() if isinstance(self.inputs, dict) else self.inputs
+        found = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+        return found if self.targets is None else [*found, self.targets]
+
+    def rebuilt(self, tensors: Iterable[Tensor]) -> Batch:
+        """Return a batch of the same structure, from tensors in the order of `tensors()`."""
+        given = iter(tensors)
+        inputs: Inputs
+        if isinstance(self.inputs, dict):
+            inputs = {key: next(given) for key in self.inputs}
+        elif isinstance(self.inputs, tuple):
+            inputs = tuple(next(given) for _ in self.inputs)
+        else:
+            inputs = next(given)
+        return Batch(inputs, next(given, None), self.target_key)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Batch:
+        """Apply a function to every tensor."""
+        return self.rebuilt(map(function, self.tensors()))
+
+    def __len__(self) -> int:
+        return len(self.tensors()[0])
+
+
+@dataclass(frozen=True)
+class Request:
+    """Asks for a batch with one row for each entry. Entries may repeat."""
+
+    clients: Ints
+    positions: Ints
+    """Counted within the client."""
+    passes: Ints
+    """Which pass over the client's data this is. It keys a dataset's own random transforms."""
+
+
+class Samples(Protocol):
+    """One of `train`, `val` and `test`. If not given by client, it is one client."""
+
+    @property
+    def ids(self) -> Sequence[str]:
+        """The clients' names, in the data's order."""
+
+    @property
+    def sizes(self) -> Ints:
+        """How many samples each client has."""
+
+    @property
+    def by_client(self) -> bool:
+        """Whether the ids name real clients."""
+
+    @property
+    def stackable(self) -> bool:
+        """Whether a sample is the same whatever it is batched with, so requests may mix clients."""
+
+    def read(self, requests: Iterable[Request]) -> Iterator[Batch]:
+        """Answer the requests in order, on the run's device. It may read ahead.
+
+        The caller may write to the batches.
+        """
+
+
+@dataclass(frozen=True)
+class Info:
+    """What a model function may want to know about the data."""
+
+    input_shape: tuple[int, ...] | None
+    """The shape of one sample's input."""
+    classes: int | None
+    """How many classes there are. None where the targets are numbers."""
+    vocabulary: int | None = None
+    """How many different tokens there can be. None where the inputs are not tokens."""
+    target_shape: tuple[int, ...] = ()
+    """The shape of one sample's target."""
+
+
+Augment: TypeAlias = Callable[[Batch, int], Batch]
+"""Changes one client's training batch, drawing only from the seed that it is given."""
+
+
+@dataclass(frozen=True)
+class Data:
+    """All the data of a run."""
+
+    train: Samples
+    val: Samples | None
+    test: Samples | None
+    info: Info
+    record: Mapping[str, Any] = field(default_factory=dict)
+    """The content of `data.json`, with its `fingerprint`."""
+    augment: Augment | None = None
+    class_weights: Tensor | None = None

@@ -1,0 +1,172 @@
+"""Which samples make up each client's batches in a round."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import numpy as np
+import torch
+
+from covey.core.data import Batch, Request, Samples
+from covey.core.seeds import Seeds, shuffled
+from covey.core.tensors import Ints
+
+Prepare: TypeAlias = Callable[[Batch, int, int], Batch]
+"""Changes a batch, given its client and a seed: augmentation, or a faulty client's labels."""
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How a client's data is cut into the batches of a round."""
+
+    batch_size: int = 32
+    shuffle: bool = True
+    drop_last: bool = False
+    epochs: int = 1
+    steps: int | None = None
+    """If set, it replaces `epochs`."""
+    accumulate: int = 1
+
+    def per_pass(self, sizes: Ints) -> Ints:
+        """Count the batches in one pass over clients of these sizes."""
+        if self.drop_last:
+            return np.maximum(sizes // self.batch_size, np.minimum(sizes, 1))
+        return -(-sizes // self.batch_size)
+
+    def per_round(self, sizes: Ints) -> Ints:
+        """Count the batches in one round."""
+        if self.steps is None:
+            return self.epochs * self.per_pass(sizes)
+        return self.steps * self.accumulate * np.minimum(sizes, 1)
+
+    def used(self, sizes: Ints) -> Ints:
+        """Count the samples in one pass."""
+        return np.minimum(sizes, self.per_pass(sizes) * self.batch_size)
+
+
+@dataclass(frozen=True)
+class Feed:
+    """The batches of a group of clients. No client is empty, and longer ones come first."""
+
+    samples: Samples
+    clients: Ints
+    counts: Ints  # [clients, batches]: the real samples in each batch, 0 past a client's last
+    positions: Ints  # [clients, batches, width], padded with the batch's first sample
+    passes: Ints  # [clients, batches]
+    seeds: Ints  # [clients, batches]
+    accumulate: int = 1
+    prepare: Prepare | None = None
+
+    @classmethod
+    def plan(
+        cls,
+        samples: Samples,
+        batching: Batching,
+        seeds: Seeds,
+        clients: Ints,
+        turns: Ints | int = 0,
+        prepare: Prepare | None = None,
+    ) -> Feed:
+        """Lay out a round for clients that have had `turns` rounds' worth of batches before."""
+        sizes = samples.sizes[clients]
+        lengths = batching.per_round(sizes)
+        index = np.arange(lengths.max())
+        number = (turns * lengths)[:, None] + index
+        passes, slot = np.divmod(number, batching.per_pass(sizes)[:, None])
+        first = slot * batching.batch_size
+        counts = np.minimum(sizes[:, None] - first, batching.batch_size)
+        counts *= index < lengths[:, None]
+        offset = np.arange(counts.max())
+        real = offset < counts[..., None]
+        found = (first[..., None] + offset)[real]
+        if batching.shuffle:
+            keys = seeds.integers("shuffle", clients[:, None], passes)
+            found = shuffled(found, sizes.repeat(counts.sum(1)), keys.repeat(counts.ravel()))
+        positions = np.zeros(real.shape, np.int64)
+        positions[real] = found
+        positions = np.where(real, positions, positions[..., :1])
+        draws = seeds.integers("batch", clients[:, None], number)
+        return cls(samples, clients, counts, positions, passes, draws, batching.accumulate, prepare)
+
+    def __len__(self) -> int:
+        return len(self.clients)
+
+    @property
+    def lengths(self) -> Ints:
+        """How many batches each client has."""
+        return np.asarray(np.count_nonzero(self.counts, axis=1), np.int64)
+
+    @property
+    def steps(self) -> Ints:
+        """How many optimizer steps each client takes. The last may have fewer batches."""
+        return -(-self.lengths // self.accumulate)
+
+    def part(self, clients: slice = slice(None), batches: slice = slice(None)) -> Feed:
+        """Return the feed of some of the clients, or some of the batches."""
+        counts = self.counts[clients, batches]
+        length = np.count_nonzero(counts.any(0))
+        return replace(
+            self,
+            clients=self.clients[clients],
+            counts=counts[:, :length],
+            positions=self.positions[clients, batches][:, :length],
+            passes=self.passes[clients, batches][:, :length],
+            seeds=self.seeds[clients, batches][:, :length],
+        )
+
+    def one_by_one(self) -> Iterator[Batch]:
+        """Yield the first client's batches, unpadded, then the second's, and so on."""
+        places = np.argwhere(self.counts).tolist()
+        requests = (
+            Request(
+                self.clients[row].repeat(count := self.counts[row, column]),
+                self.positions[row, column, :count],
+                self.passes[row, column].repeat(count),
+            )
+            for row, column in places
+        )
+        for (row, column), batch in zip(places, self.samples.read(requests), strict=True):
+            yield self._prepared(batch, row, column)
+
+    def stacked(self, spans: Iterable[tuple[int, int]]) -> Iterator[Batch]:
+        """Yield the batches of each (start, stop), padded to [clients, stop - start, width, ...].
+
+        The clients are those that still have batch `start`.
+        """
+        blocks = [
+            (slice(int(np.count_nonzero(self.counts[:, start]))), slice(start, stop))
+            for start, stop in spans
+        ]
+        requests = (
+            Request(
+                self.clients[block[0]].repeat(self.positions[block][0].size),
+                self.positions[block].ravel(),
+                self.passes[block].repeat(self.positions.shape[2]),
+            )
+            for block in blocks
+        )
+        for block, flat in zip(blocks, self.samples.read(requests), strict=True):
+            shape = self.positions[block].shape
+            yield self._shaped(flat, shape, first=block[1].start)
+
+    def _prepared(self, batch: Batch, row: int, column: int) -> Batch:
+        if self.prepare is None:
+            return batch
+        return self.prepare(batch, int(self.clients[row]), int(self.seeds[row, column]))
+
+    def _shaped(self, flat: Batch, shape: tuple[int, ...], first: int) -> Batch:
+        if self.prepare is not None:
+            width, padded = shape[2], []
+            for number, (row, column) in enumerate(np.ndindex(shape[:2])):
+                count = max(int(self.counts[row, first + column]), 1)
+                real = flat.rebuilt(t.narrow(0, number * width, count) for t in flat.tensors())
+                padded.append(_padded(self._prepared(real, row, first + column), width))
+            columns = zip(*(batch.tensors() for batch in padded), strict=True)
+            flat = padded[0].rebuilt(map(torch.cat, columns))
+        return flat.map(lambda tensor: tensor.unflatten(0, shape))
+
+
+def _padded(batch: Batch, width: int) -> Batch:
+    return batch.map(lambda t: torch.cat([t, t[:1].expand(width - len(t), *t.shape[1:])]))

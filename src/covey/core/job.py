@@ -1,0 +1,113 @@
+"""What an executor is asked to do, and what it gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeAlias
+
+import torch
+from torch import Tensor
+
+from covey.core.feed import Feed
+from covey.core.tensors import Floats, Ints, Tensors
+from covey.core.updates import Updates
+
+OptimizerState: TypeAlias = dict[str, Tensor]
+"""One client's state under `slot/parameter`, with torch's slots: `exp_avg/fc.weight`.
+
+A parameter that has never had a gradient has no entries.
+"""
+
+
+@dataclass(frozen=True)
+class ClientOptimizer:
+    """A `torch.optim` class, and how the clients use it."""
+
+    kind: type[torch.optim.Optimizer] = torch.optim.SGD
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Its keyword arguments as the user gave them, but for `lr`, which a job sets at each step."""
+    no_decay: frozenset[str] = frozenset()
+    """The parameters that get no weight decay."""
+    clip_norm: float | None = None
+
+
+@dataclass(frozen=True)
+class GradientTerm:
+    """What an algorithm adds to each gradient before clipping: `pull`·(w − x) + `shift`.
+
+    w is the parameter now and x its value at the round's start. A parameter that has no gradient
+    in a step gets no term either.
+    """
+
+    pull: float = 0.0
+    shift: Tensors | None = None  # [clients, ...]
+
+
+@dataclass(frozen=True)
+class Job:
+    """The local steps of a group of clients that hold the same share."""
+
+    feed: Feed
+    start: Tensors
+    """[clients, ...] parameters and buffers, which must stay unchanged.
+
+    The stride along the clients is 0 where they start alike. Tensors that aren't listed, such as
+    frozen ones, are used as the network has them bound. Shapes may be narrower than the model's.
+    """
+    trained: tuple[str, ...]
+    """The parameters to train. Any other gets no gradient."""
+    rates: Floats  # [clients, steps]
+    seeds: Ints
+    """One for each client, for dropout and other random layers."""
+    term: GradientTerm = field(default_factory=GradientTerm)
+    optimizer: Sequence[OptimizerState] | None = None
+    """Each client's state, which may be changed in place. None if it is new and not kept."""
+    loss_scale: float | None = None
+    """Under fp16. A client that overflows skips the step, and halves its own scale."""
+    share: Hashable = None
+    """Differs between jobs in which the module's forward or its shapes differ."""
+    dense: bool = False
+    """Whether the updates will be written out, so that keeping them as factors gains less."""
+
+
+@dataclass(frozen=True)
+class Trained:
+    """The result of a job. It holds only until the executor's next call, which may reuse it."""
+
+    update: Updates
+    """y − x for each parameter in `Job.trained`."""
+    buffers: Tensors
+    """[clients, ...]: the final value of each buffer in `Job.start`."""
+    loss: Tensor
+    """[clients]: the sum over the batches of their mean loss times their samples."""
+    optimizer: Sequence[OptimizerState] | None = None
+    """The new state, if the job had one. The caller keeps it, so it is never reused."""
+    loss_scale: Tensor | None = None
+    """[clients]: the final scale, if the job had one."""
+
+
+class Executor(Protocol):
+    """Trains the clients of one process. It leaves the network's bindings as it found them.
+
+    A step's gradient is the mean over its `feed.accumulate` batches, weighted by their samples.
+    """
+
+    @property
+    def name(self) -> str:
+        """`sequential` or `stacked`."""
+
+    def group_size(self, model: Tensors, batches: int, batch_size: int, dense: bool) -> int:
+        """Say how many clients a job should have at most.
+
+        `model` is one client's `Job.start`, and `batches` the most that any of them has.
+        """
+
+    def train(self, job: Job) -> Trained:
+        """Run the local steps."""
+
+    def gradients(self, job: Job) -> Trained:
+        """Return as `update` each client's gradient for a job of one step, and take no step.
+
+        It is unscaled and unclipped, and has no entry for a parameter that got no gradient.
+        """

@@ -1,0 +1,114 @@
+"""The built-in losses. Each can also give its terms sample by sample, which stacking needs."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from covey.core.tensors import wide
+
+Loss: TypeAlias = Callable[[Any, Tensor], Tensor]
+"""Gives a batch's mean loss from the model's output and the targets."""
+
+IGNORED = -100
+"""The label that torch and Hugging Face leave out of a loss."""
+
+
+class Separable(ABC):
+    """A loss that is the sum of the samples' terms over the sum of their weights."""
+
+    @abstractmethod
+    def terms(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each sample's summed loss, and its weight: [samples] both."""
+
+    def __call__(self, output: Tensor, target: Tensor) -> Tensor:
+        terms, weights = self.terms(output, target)
+        return terms.sum() / weights.sum()
+
+
+def classes_last(output: Tensor, target: Tensor) -> Tensor:
+    """Move the class axis last: it is there for sequences, and second for torch's image layout."""
+    if output.dim() > 2 and output.dim() != target.dim() and output.shape[:-1] != target.shape:
+        return output.movedim(1, -1)
+    return output
+
+
+def _by_sample(values: Tensor, samples: int) -> Tensor:
+    return values.reshape(samples, -1).sum(1)
+
+
+@dataclass(frozen=True)
+class CrossEntropy(Separable):
+    """Cross-entropy of logits against class numbers or class probabilities."""
+
+    label_smoothing: float = 0.0
+    class_weights: Tensor | None = None
+
+    def _apply(self, output: Tensor, target: Tensor, reduction: str) -> Tensor:
+        logits = classes_last(output, target).flatten(0, -2).to(wide(output.dtype))
+        soft = target.is_floating_point() and target.shape == output.shape
+        return functional.cross_entropy(
+            logits,
+            target.flatten(0, -2) if soft else target.flatten(),
+            self.class_weights,
+            reduction=reduction,
+            label_smoothing=self.label_smoothing,
+        )
+
+    def __call__(self, output: Tensor, target: Tensor) -> Tensor:
+        return self._apply(output, target, "mean")
+
+    def terms(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        losses = self._apply(output, target, "none")
+        if target.is_floating_point():
+            weights = torch.ones_like(losses)
+        else:
+            weights = (target != IGNORED).to(losses.dtype)
+            if self.class_weights is not None:
+                weights = weights * self.class_weights[target.clamp(min=0)]
+        return _by_sample(losses, len(target)), _by_sample(weights, len(target))
+
+
+class Elementwise(Separable):
+    """A loss that compares each output with one target."""
+
+    @abstractmethod
+    def compare(self, output: Tensor, target: Tensor) -> Tensor:
+        """Return the loss of each entry."""
+
+    def terms(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        # Broadcasting [n, 1] against [n] would train on a wrong number without a word.
+        if output.squeeze().shape != target.squeeze().shape:
+            raise ValueError(
+                f"the output has shape {tuple(output.shape)} and the target {tuple(target.shape)},"
+                " but this loss needs one output for each target"
+            )
+        output = output.to(wide(output.dtype))
+        losses = self.compare(output, target.reshape(output.shape).to(output.dtype))
+        terms = _by_sample(losses, len(target))
+        return terms, torch.full_like(terms, losses.numel() // len(target))
+
+
+class MeanSquaredError(Elementwise):
+    """The mean of the squared differences."""
+
+    def compare(self, output: Tensor, target: Tensor) -> Tensor:
+        return functional.mse_loss(output, target, reduction="none")
+
+
+@dataclass(frozen=True)
+class BinaryCrossEntropy(Elementwise):
+    """Binary cross-entropy of logits."""
+
+    class_weights: Tensor | None = None
+
+    def compare(self, output: Tensor, target: Tensor) -> Tensor:
+        weights = self.class_weights
+        weight = None if weights is None else weights[0] + (weights[1] - weights[0]) * target
+        return functional.binary_cross_entropy_with_logits(output, target, weight, reduction="none")

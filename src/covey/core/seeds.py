@@ -1,0 +1,79 @@
+"""Randomness keyed by (seed, purpose, round, client), never by process or call order."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from covey.core.tensors import Ints
+
+Words: TypeAlias = NDArray[np.uint64]
+
+
+def _scramble(words: Words) -> Words:
+    """Apply SplitMix64's step, a bijection in which every input bit moves every output bit."""
+    words = words + np.uint64(0x9E3779B97F4A7C15)
+    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return words ^ (words >> np.uint64(31))
+
+
+@dataclass(frozen=True)
+class Seeds:
+    """The source of every random draw in a run."""
+
+    seed: int
+
+    def integer(self, purpose: str, *keys: int | str) -> int:
+        """Return a 63-bit seed."""
+        text = "/".join(map(str, (self.seed, purpose, *keys)))
+        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
+
+    def integers(self, purpose: str, *keys: Ints | int) -> Ints:
+        """Return a 63-bit seed for each entry of the keys, which broadcast together."""
+        words = np.array([self.integer(purpose)], np.uint64)
+        for key in keys:
+            words = _scramble(words ^ np.asarray(key).astype(np.uint64))
+        return (words >> np.uint64(1)).astype(np.int64)
+
+    def numpy(self, purpose: str, *keys: int | str) -> np.random.Generator:
+        """Return a NumPy generator."""
+        return np.random.default_rng(self.integer(purpose, *keys))
+
+    def normal(self, like: torch.Tensor, purpose: str, *keys: int | str) -> torch.Tensor:
+        """Draw standard Gaussian noise with the shape, type and device of `like`."""
+        generator = torch.Generator(like.device).manual_seed(self.integer(purpose, *keys))
+        return torch.randn(like.shape, dtype=like.dtype, device=like.device, generator=generator)
+
+
+def seed_torch(seed: int, device: torch.device) -> None:
+    """Seed the generators that a model on `device` draws from, and no others: that is quicker."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index or 0].manual_seed(seed)
+
+
+def shuffled(positions: Ints, sizes: Ints, keys: Ints) -> Ints:
+    """Look up each position in the random permutation of range(size) that its key selects.
+
+    A Feistel network on a near-square grid that covers the range gives any entry in constant
+    time, so a few steps into a huge client cost no shuffle of all its samples. All arguments are
+    one-dimensional and equally long.
+    """
+    height = np.ceil(np.sqrt(sizes)).astype(np.uint64)
+    width = (sizes.astype(np.uint64) + height - np.uint64(1)) // height
+    row, column = np.divmod(positions.astype(np.uint64), width)
+    words = keys.astype(np.uint64)
+    for _ in range(4):
+        words = _scramble(words)
+        row = (row + (_scramble(words ^ column) >> np.uint64(1))) % height
+        column = (column + (_scramble(~words ^ row) >> np.uint64(1))) % width
+    found: Ints = (row * width + column).astype(np.int64)
+    if (outside := found >= sizes).any():  # Follow the cycle until it is back in the range.
+        found[outside] = shuffled(found[outside], sizes[outside], keys[outside])
+    return found

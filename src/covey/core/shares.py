@@ -1,0 +1,100 @@
+"""Which part of the model a client holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Tensors that are always held together."""
+
+    names: tuple[str, ...]
+    """Parameters, frozen ones too, and buffers, as `Network.names` has them."""
+    module: str | None = None
+    """The block that alone uses them. None for the piece that everyone holds."""
+
+
+@dataclass(frozen=True)
+class Window:
+    """The entries of a tensor that a narrower model has."""
+
+    indices: Mapping[int, Tensor]
+    """For each narrowed dimension, the positions to take. They are on the run's device."""
+
+    def take(self, whole: Tensor) -> Tensor:
+        """Copy the entries out."""
+        for dim, index in self.indices.items():
+            whole = whole.index_select(dim, index)
+        return whole
+
+    def spread(self, part: Tensor, shape: Sequence[int]) -> Tensor:
+        """Put the entries back in their places, among zeros."""
+        for dim, index in self.indices.items():
+            wider = [shape[dim] if axis == dim else size for axis, size in enumerate(part.shape)]
+            part = torch.zeros(wider, dtype=part.dtype, device=part.device).index_copy_(
+                dim, index, part
+            )
+        return part
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one client holds in one round."""
+
+    key: Hashable
+    """Equal for clients that hold the same, and so can be trained together."""
+    held: frozenset[int]
+    """The pieces that it trains and sends."""
+    loaded: frozenset[int]
+    """The pieces that its forward pass needs."""
+    windows: Mapping[str, Window] = field(default_factory=dict)
+    applied: Callable[[], AbstractContextManager[object]] = nullcontext
+    """Within this context, the module's forward is that of this share."""
+    form: Hashable = None
+    """Equal for shares with the same forward and shapes. It becomes `Job.share`."""
+
+
+class Shares(Protocol):
+    """Deals the model out to the clients, alike on every process."""
+
+    @property
+    def pieces(self) -> Sequence[Piece]:
+        """The piece that everyone holds, then the blocks. Each tensor is in exactly one."""
+
+    def deal(self, round: int) -> int:
+        """Number the deals: while the number stays, so do each client's `held` and `loaded`."""
+
+    def of(self, client: int, round: int) -> Share:
+        """Return a client's share."""
+
+    def scales(self, round: int) -> Mapping[str, float]:
+        """Return the s of each block that the assembled model runs as h + s·(block(h) − h)."""
+
+    def assembled(self, round: int) -> AbstractContextManager[object]:
+        """Return the context within which the module's forward applies those scales."""
+
+
+@dataclass(frozen=True)
+class Whole:
+    """Everyone holds everything."""
+
+    pieces: tuple[Piece]
+
+    def deal(self, round: int) -> int:
+        return 0
+
+    def of(self, client: int, round: int) -> Share:
+        return Share(None, frozenset({0}), frozenset({0}))
+
+    def scales(self, round: int) -> Mapping[str, float]:
+        return {}
+
+    def assembled(self, round: int) -> AbstractContextManager[object]:
+        return nullcontext()

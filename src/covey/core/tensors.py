@@ -1,0 +1,54 @@
+"""Small helpers for named tensors with a leading client axis."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Tensors: TypeAlias = Mapping[str, Tensor]
+"""Tensors under their `state_dict` names."""
+
+Ints: TypeAlias = NDArray[np.int64]
+Floats: TypeAlias = NDArray[np.float64]
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """Return the type to sum `dtype` in: fp32 or wider."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def per_client(values: Tensor, like: Tensor) -> Tensor:
+    """Shape `values`, one for each client, to broadcast against `like` of [clients, ...]."""
+    shaped = values.view(-1, *[1] * (like.dim() - 1))
+    return shaped.to(like.dtype) if shaped.is_floating_point() else shaped
+
+
+def repeated(tensors: Tensors, clients: int) -> dict[str, Tensor]:
+    """Give the tensors a client axis, without copying them."""
+    return {name: value.expand(clients, *value.shape) for name, value in tensors.items()}
+
+
+def surely_all(flags: Tensor) -> bool:
+    """Tell whether all flags are known to be set. On a GPU they are not: asking would wait."""
+    return flags.device.type == "cpu" and bool(flags.all())
+
+
+def choose(flags: Tensor, chosen: Tensor, other: Tensor | float) -> Tensor:
+    """Take the rows of `chosen` for the clients whose flag is set, and of `other` for the rest."""
+    return chosen if surely_all(flags) else torch.where(per_client(flags, chosen), chosen, other)
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    """Put an array on the device without waiting for it."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def size_in_bytes(tensors: Iterable[Tensor]) -> int:
+    """Add up what the tensors take when written out."""
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)

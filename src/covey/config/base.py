@@ -7,6 +7,7 @@ import math
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar, get_args
 
@@ -26,6 +27,9 @@ from pydantic_core import CoreSchema, PydanticCustomError, core_schema
 from covey.config import references
 
 T = TypeVar("T")
+
+# Text in YAML 1.2, but plain enough where only true or false can stand.
+_OLD_BOOLEANS = {"yes": True, "on": True, "no": False, "off": False}
 
 
 class Anchored(str):
@@ -68,8 +72,10 @@ def suggest(word: object, known: Iterable[str], kind: str = "keys") -> str:
 
 
 def _whole(value: object) -> object:
-    """YAML reads 1e5 as a float."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+    """YAML reads 1e5 as a float, and numpy has integers of its own."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return int(value) if isinstance(value, Integral) and not isinstance(value, bool) else value
 
 
 def _tuple(value: object) -> object:
@@ -103,12 +109,20 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, value: Any) -> Any:
-        if isinstance(value, Mapping) and cls.model_config["extra"] == "forbid":
-            for key in value:
-                if key not in cls.model_fields:
-                    known = [name for name in cls.model_fields if name != "name"]
-                    raise unknown_key(key, known)
-        return value
+        if not isinstance(value, Mapping):
+            return value
+        keys = {}
+        for key, item in value.items():
+            field = cls.model_fields.get(key)
+            if field is None:
+                if cls.model_config["extra"] == "forbid":
+                    raise unknown_key(key, [name for name in cls.model_fields if name != "name"])
+            elif item is None and isinstance(field.default, Section):
+                continue  # A heading whose lines are all commented out.
+            elif field.annotation is bool and isinstance(item, str):
+                item = _OLD_BOOLEANS.get(item.lower(), item)
+            keys[key] = item
+        return keys
 
 
 def unknown_key(key: object, known: Iterable[str]) -> PydanticCustomError:
@@ -160,6 +174,11 @@ class Custom(Part):
     def attribute(self) -> str:
         """The name without its file or module."""
         return self.name.rpartition(":")[2]
+
+    @property
+    def given(self) -> Any:
+        """The object, if it was passed from Python, and otherwise None."""
+        return self._object
 
     def load(self) -> Any:
         """Import and return the attribute, without calling it."""
@@ -225,7 +244,7 @@ def names(part: type[Part]) -> tuple[str, ...]:
 
 
 class Duration(Section):
-    """A number of rounds, `{epochs: n}` over all the training data, or `{fraction: f}` of the run."""
+    """A number of rounds, `{epochs: n}` over all the data, or `{fraction: f}` of the run."""
 
     rounds: Index | None = None
     """Rounds. A bare number means this."""

@@ -1,0 +1,121 @@
+"""The whole config of a run."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from covey.config.algorithms import AggregateConfig, AlgorithmConfig, FedAvg, OuterConfig
+from covey.config.base import ByName, Custom, Duration, Fraction, Index, Interval, Items, Section
+from covey.config.client import ClientConfig
+from covey.config.data import DataConfig
+from covey.config.evaluation import EarlyStop, Evaluate, LossConfig, MetricConfig
+from covey.config.filters import Audit, CompressionConfig, FaultsConfig, Personalize, PrivacyConfig
+from covey.config.models import ModelConfig
+from covey.config.records import Checkpoint, Record, Seconds, TrackerConfig
+from covey.config.subnetworks import SubnetworksConfig
+from covey.config.topology import Star, TopologyConfig
+
+SWITCHED = (
+    *("loss", "aggregate", "outer", "subnetworks", "privacy", "audit", "personalize", "faults"),
+    *("early_stop", "time_limit"),
+)
+LISTS = ("metrics", "compression", "filters", "track")
+
+
+class Config(Section):
+    """A run of covey."""
+
+    seed: Annotated[Index, Field(lt=2**63)] = 0
+    """Everything random follows from this."""
+    rounds: Interval
+    """The length of the run: a number of rounds, or `{epochs: n}`."""
+    data: DataConfig
+    """The data, and how it is divided among the clients."""
+    model: ModelConfig
+    """The model."""
+    loss: LossConfig | None = None
+    """The loss. By default the model's own if its output has one, and otherwise `cross_entropy`.
+    Your own is a function `(output, target)` that returns the batch's mean."""
+    metrics: Items[MetricConfig] = ()
+    """Metrics to report besides the loss and, for classes, the accuracy."""
+    client: ClientConfig = ClientConfig()
+    """How each client trains."""
+    algorithm: AlgorithmConfig = FedAvg()
+    """What a client sends, and what it keeps between rounds."""
+    aggregate: AggregateConfig | None = None
+    """How a star combines the updates. By default the mean, with the algorithm's weights."""
+    outer: OuterConfig | None = None
+    """The optimizer that applies the mixed update. By default the update is added as it is."""
+    topology: TopologyConfig = Star()
+    """Who exchanges with whom."""
+    availability: Fraction = 1.0
+    """The chance that a client is there for a round."""
+    subnetworks: SubnetworksConfig | None = None
+    """Each client holds only a share of the model."""
+    privacy: PrivacyConfig | None = None
+    """Differential privacy for each client."""
+    audit: Audit | None = None
+    """The leakage audit, for models with an embedding table."""
+    compression: Items[CompressionConfig] = ()
+    """How updates are compressed, in order."""
+    filters: Items[Annotated[Custom, ByName()]] = ()
+    """Your own filters on the updates, in order."""
+    personalize: Personalize | None = None
+    """Parameters and buffers that stay with their client."""
+    faults: FaultsConfig | None = None
+    """Simulated faulty clients."""
+    early_stop: EarlyStop | None = None
+    """When to end the run early."""
+    evaluate: Evaluate = Evaluate()
+    """When and how the model is scored."""
+    checkpoint: Checkpoint = Checkpoint()
+    """When the run is saved."""
+    record: Record = Record()
+    """What else the run folder holds."""
+    time_limit: Seconds | None = None
+    """Pause before this much time has passed: seconds, or `90m`, `1h30m`, `01:30:00`."""
+    track: Items[TrackerConfig] = ()
+    """Where else the metrics go."""
+    executor: Literal["auto", "stacked", "sequential"] = "auto"
+    """Train many clients in one pass, or one after another. `auto` stacks when that is safe and
+    pays."""
+    placement: Literal["balanced", "dynamic"] = "balanced"
+    """Share the clients out by their size, or hand the next ones to whichever process is free."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where to train. `auto` takes a GPU if there is one."""
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """The precision of the forward and backward passes. `fp16` scales the loss."""
+
+    @field_validator(*SWITCHED, mode="before")
+    @classmethod
+    def _switch(cls, value: Any) -> Any:
+        return None if is_off(value) else {} if value is True else value
+
+    @field_validator(*LISTS, mode="before")
+    @classmethod
+    def _empty(cls, value: Any) -> Any:
+        return () if is_off(value) else value
+
+    @field_validator("rounds")
+    @classmethod
+    def _absolute_length(cls, rounds: Duration) -> Duration:
+        if rounds.fraction is not None:
+            raise ValueError("A run can't be a fraction of itself. Give a number, or {epochs: n}.")
+        return rounds
+
+    @property
+    def watched(self) -> dict[str, str]:
+        """The metrics that steer training, by the key that names each."""
+        metrics = {}
+        if self.client.schedule.name == "plateau":
+            metrics["client.schedule.metric"] = self.client.schedule.metric
+        if self.early_stop:
+            metrics["early_stop.metric"] = self.early_stop.metric
+        return metrics
+
+
+def is_off(value: object) -> bool:
+    """Whether the value turns a key off, as `null`, `none` and `false` do."""
+    return value is None or value is False or (isinstance(value, str) and value.lower() == "none")

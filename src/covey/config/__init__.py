@@ -1,1 +1,1 @@
-"""The typed config. Nothing here imports torch."""
+"""What the user wrote, typed and checked. Nothing here imports torch."""

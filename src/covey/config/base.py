@@ -82,6 +82,14 @@ def _tuple(value: object) -> object:
     return tuple(value) if isinstance(value, list | tuple | range) else (value,)
 
 
+def _folder_or_name(value: object) -> object:
+    if isinstance(value, os.PathLike) or (isinstance(value, str) and resolve(value).is_dir()):
+        return str(resolve(value))
+    return plain(value)
+
+
+# A folder if there is one, and otherwise a name on the Hugging Face hub.
+Repository = Annotated[str, BeforeValidator(_folder_or_name)]
 FilePath = Annotated[Path, BeforeValidator(resolve)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
 Index = Annotated[int, Field(ge=0), BeforeValidator(_whole)]

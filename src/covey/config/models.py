@@ -1,0 +1,132 @@
+"""The model to train. Built-ins take their input and output sizes from the data."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from covey.config.base import ByName, Count, Custom, FilePath, Items, Part, Repository
+
+Rate = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Model(Part):
+    init_from: FilePath | None = None
+    """A safetensors file to start from."""
+
+
+class Linear(Model):
+    """One linear layer on the flattened input."""
+
+    name: Literal["linear"] = "linear"
+
+
+class Mlp(Model):
+    """Linear layers with ReLU between them, on the flattened input."""
+
+    name: Literal["mlp"] = "mlp"
+    hidden: Items[Count] = (200, 200)
+    """The sizes of the hidden layers."""
+
+
+class LeNet(Model):
+    """Two convolutions of 6 and 16 channels, each pooled, then layers of 120 and 84 units."""
+
+    name: Literal["lenet"] = "lenet"
+
+
+class Lstm(Model):
+    """LEAF's model for text: an embedding, stacked LSTMs and a linear layer."""
+
+    name: Literal["lstm"] = "lstm"
+    embedding: Count = 8
+    """The size of a token's embedding."""
+    hidden: Count = 256
+    """Units in each layer."""
+    layers: Count = 2
+    """LSTM layers."""
+
+
+class ResNet(Model):
+    """A residual network (He et al. 2016)."""
+
+    name: Literal["resnet"] = "resnet"
+    depth: Literal[18, 34, 50] = 18
+    """Which of the paper's networks."""
+    stages: Annotated[Items[Count], Field(min_length=1)] | None = None
+    """Blocks in each stage, in place of those of `depth`."""
+    width: Count = 64
+    """Channels in the first stage."""
+    stem: Literal["auto", "small", "large"] = "auto"
+    """`small` keeps the resolution and `large` quarters it. `auto` is `small` up to 64 pixels."""
+    norm: Literal["batch", "group"] = "batch"
+    """BatchNorm, or GroupNorm with two groups."""
+    drop_path: Rate = 0.0
+    """Stochastic depth: the chance that the last block is skipped. It rises evenly from 0."""
+
+
+class Gpt(Model):
+    """A decoder-only transformer with pre-norm blocks."""
+
+    name: Literal["gpt"] = "gpt"
+    layers: Count = 4
+    """Blocks."""
+    width: Count = 128
+    """The size of the residual stream."""
+    heads: Count = 4
+    """Attention heads."""
+    dropout: Rate = 0.0
+    """Dropout on the embeddings and on each branch's output."""
+
+    @model_validator(mode="after")
+    def _heads_divide(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError(f"width {self.width} is not a multiple of heads {self.heads}.")
+        return self
+
+
+class Swin(Model):
+    """The Swin transformer (Liu et al. 2021).
+
+    Above 64 pixels the defaults are Swin-T's. Up to 64 they are the smaller ones in brackets.
+    """
+
+    name: Literal["swin"] = "swin"
+    width: Count | None = None
+    """Channels in the first stage: 96 (48)."""
+    stages: Annotated[Items[Count], Field(min_length=1)] | None = None
+    """Blocks in each stage: 2, 2, 6, 2 (2, 4, 2)."""
+    heads: Count = 3
+    """Attention heads in the first stage. Each later one has twice as many."""
+    patch: Count | None = None
+    """The side of a patch: 4 (2)."""
+    window: Count | None = None
+    """The side of a window, in patches: 7 (4)."""
+    drop_path: Rate = 0.0
+    """Stochastic depth: the chance that the last block is skipped. It rises evenly from 0."""
+
+    @model_validator(mode="after")
+    def _heads_divide(self) -> Self:
+        if (self.width or 48) % self.heads:
+            raise ValueError(f"width is not a multiple of heads {self.heads}.")
+        return self
+
+
+class HuggingFace(Model):
+    """A pretrained model. It needs the `huggingface` extra."""
+
+    name: Literal["huggingface"] = "huggingface"
+    repo: Repository
+    """Its name on the hub, or a folder."""
+    task: Literal["causal_lm", "sequence_classification", "image_classification"] = "causal_lm"
+    """Which head it gets."""
+
+
+class CustomModel(Custom, Model):
+    """A function that returns an `nn.Module`. A parameter named `info` is given the data's sizes."""
+
+
+ModelConfig = Annotated[
+    Linear | Mlp | LeNet | Lstm | ResNet | Gpt | Swin | HuggingFace | CustomModel, ByName()
+]

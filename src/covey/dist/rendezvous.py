@@ -1,0 +1,153 @@
+"""How the processes of a job find each other."""
+
+from __future__ import annotations
+
+import importlib.util
+import ipaddress
+import json
+import os
+import socket
+import tempfile
+import time
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+from functools import cache
+from pathlib import Path
+
+import psutil
+import torch.distributed as dist
+
+from covey.dist.launchers import Launch
+from covey.errors import ConfigError, TrainingError
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """A store that all processes of the job share."""
+
+    store: dist.Store
+    address: str | None
+    """Where it listens. None for a file."""
+
+
+@dataclass(frozen=True)
+class Member:
+    """What a process tells the others about itself."""
+
+    host: str
+    gpus: int
+
+
+def meet(launch: Launch, timeout: float) -> Meeting:
+    """Open the job's store, with keys that no earlier connection or restart has used."""
+    meeting = _open(launch, timeout)
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    visit = meeting.store.add(f"covey/{attempt}/visits/{launch.rank}", 1)
+    return Meeting(dist.PrefixStore(f"covey/{attempt}/{visit}", meeting.store), meeting.address)
+
+
+@cache  # Rank 0 serves it until it exits, so that a slower process never finds it gone.
+def _open(launch: Launch, timeout: float) -> Meeting:
+    if launch.file:
+        return Meeting(dist.FileStore(launch.file, launch.size), None)
+    if launch.address and launch.port:
+        agent_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        serves = launch.rank == 0 and not agent_serves
+        return Meeting(_tcp(launch.address, launch.port, serves, timeout), launch.address)
+    if launch.launcher == "mpirun" and launch.local_size == launch.size:
+        if importlib.util.find_spec("mpi4py") is None:
+            parent = psutil.Process().parent()
+            file = Path(tempfile.gettempdir(), f"covey-{parent.pid}-{parent.create_time()}")
+            return Meeting(dist.FileStore(str(file), launch.size), None)
+        return _through_mpi(launch, "127.0.0.1", timeout)
+    if launch.launcher == "mpirun" and importlib.util.find_spec("mpi4py"):
+        return _through_mpi(launch, launch.address or socket.gethostname(), timeout)
+    extra = ", or install covey's mpi extra" if launch.launcher == "mpirun" else ""
+    raise ConfigError(
+        f"This is rank {launch.rank} of {launch.size}, but nothing says where rank 0 is. "
+        f"Set MASTER_ADDR and MASTER_PORT, or COVEY_RENDEZVOUS_FILE{extra}."
+    )
+
+
+def _through_mpi(launch: Launch, address: str, timeout: float) -> Meeting:
+    import mpi4py
+
+    mpi4py.rc.finalize = False  # Finalising waits for all ranks, so one that failed would hang.
+    from mpi4py import MPI
+
+    store = _tcp(address, 0, True, timeout) if launch.rank == 0 else None
+    address, port = MPI.COMM_WORLD.bcast(store and (address, store.port))
+    MPI.Finalize()
+    return Meeting(store or _tcp(address, port, False, timeout), address)
+
+
+def _tcp(address: str, port: int, serves: bool, timeout: float) -> dist.TCPStore:
+    try:
+        listener = None
+        if serves and address in ("localhost", "127.0.0.1"):
+            server = socket.create_server(("127.0.0.1", port))
+            port, listener = server.getsockname()[1], server.detach()
+        elif not serves:
+            _await_listener(address, port, timeout)
+        return dist.TCPStore(
+            "127.0.0.1" if serves else address,
+            port,
+            is_master=serves,
+            timeout=timedelta(seconds=timeout),
+            wait_for_workers=False,
+            master_listen_fd=listener,
+        )
+    except (OSError, dist.DistError) as error:
+        if serves:
+            problem = f"Rank 0 could not listen on port {port}. Set another MASTER_PORT"
+        else:
+            problem = f"Rank 0 never came: no answer at {address}:{port} within {timeout:g} s"
+        raise TrainingError(f"{problem} ({str(error).splitlines()[0]}).") from error
+
+
+def _await_listener(address: str, port: int, timeout: float) -> None:
+    """Wait here, since torch's own retries overrun the timeout and print stack traces."""
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            return socket.create_connection((address, port), timeout).close()
+        except OSError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.05)
+
+
+def roll_call(store: dist.Store, launch: Launch, me: Member, timeout: float) -> list[Member]:
+    """Wait for every process, and name those that never came."""
+    keys = [f"member/{rank}" for rank in range(launch.size)]
+    store.set(keys[launch.rank], json.dumps(asdict(me)))
+    deadline, missing = time.monotonic() + timeout, list(range(launch.size))
+    try:
+        while missing := [rank for rank in missing if not store.check([keys[rank]])]:
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.02)
+        else:
+            return [Member(**json.loads(value)) for value in store.multi_get(keys)]
+    except dist.DistError:
+        missing = missing or [0]  # Rank 0 has given up, and its store has gone with it.
+    raise TrainingError(
+        f"Of {launch.size} processes, rank {', '.join(map(str, missing))} never came. "
+        f"The wait was up to {timeout:g} s; COVEY_TIMEOUT sets it."
+    )
+
+
+def choose_interface(address: str | None, members: list[Member]) -> None:
+    """Point gloo at the network that reaches rank 0. Its own guess is often a loopback alias."""
+    one_host = len({member.host for member in members}) == 1
+    mine = "127.0.0.1"
+    if address is not None:
+        family, kind, _, _, target = socket.getaddrinfo(address, 1, type=socket.SOCK_DGRAM)[-1]
+        with socket.socket(family, kind) as route:
+            route.connect(target)  # This only looks the route up: nothing is sent.
+            mine = route.getsockname()[0]
+    if ipaddress.ip_address(mine).is_loopback and not one_host:
+        return
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(entry.address == mine for entry in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)

@@ -1,0 +1,130 @@
+"""Starts several processes on this machine, and sees them to their end. It imports no torch."""
+
+from __future__ import annotations
+
+import logging
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import cloudpickle
+
+from covey import signals
+from covey.dist.launchers import detect
+from covey.errors import ConfigError, CoveyError, TrainingError, blame, describe
+
+T = TypeVar("T")
+MAX_PROCESSES = 1024
+
+
+def cores() -> int:
+    """Count the cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def launch(task: Callable[[], T], processes: int) -> T:
+    """Call `task` in each of several new processes, and return what rank 0 returned.
+
+    They meet through a file and listen on loopback only. The task travels by value, so it may
+    come from a notebook, and a script needs no `__main__` guard.
+    """
+    if not 1 <= processes <= MAX_PROCESSES:
+        raise ConfigError(f"--procs is {processes}, but it should be from 1 to {MAX_PROCESSES}.")
+    if (outer := detect(os.environ)).size > 1:
+        raise ConfigError(
+            f"--procs starts processes itself, but {outer.launcher} has already started "
+            f"{outer.size}. Use one of the two."
+        )
+    with tempfile.TemporaryDirectory(prefix="covey-") as name, signals.caught() as asked:
+        folder = Path(name)
+        with blame("The model or data can't be sent to other processes"):
+            packed = (sys.path, logging.getLogger("covey").level, cloudpickle.dumps(task))
+        (folder / "task").write_bytes(pickle.dumps(packed))
+        children: list[subprocess.Popen[bytes]] = []
+        try:
+            with signals.held():  # A child inherits this, until it has handlers of its own.
+                children.extend(_start(folder, rank, processes) for rank in range(processes))
+            _attend(children, asked)
+        finally:
+            codes = [child.poll() for child in children]
+            for child in children:
+                child.kill()
+                child.communicate()
+        result: T = _outcome(folder, codes)
+        return result
+
+
+def _start(folder: Path, rank: int, size: int) -> subprocess.Popen[bytes]:
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    env = {"OMP_NUM_THREADS": str(max(1, cores() // size))} | dict(os.environ)
+    env |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
+    env |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(size))
+    env |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback)
+    env |= {"COVEY_LAUNCHER": "--procs", "COVEY_RENDEZVOUS_FILE": str(folder / "store")}
+    command = [sys.executable, "-P", "-m", __name__, str(folder)]
+    return subprocess.Popen(command, env=env, stdin=subprocess.PIPE)
+
+
+def _attend(children: list[subprocess.Popen[bytes]], asked: signals.Asked) -> None:
+    """Pass requests to pause on, until all have ended or one has failed."""
+    passed_on = None
+    while None in (codes := [child.poll() for child in children]) and not any(codes):
+        if asked.status != passed_on:
+            passed_on = asked.status
+            for child in children:
+                child.send_signal(signals.RELAYED if passed_on == "interrupted" else signal.SIGUSR1)
+        time.sleep(0.02)
+
+
+def _outcome(folder: Path, codes: list[int | None]) -> T:  # type: ignore[type-var]
+    for rank, code in enumerate(codes):
+        if code and code < 0 and not (folder / f"error-{rank}").exists():
+            cause = signal.Signals(-code).name
+            hint = " That is often the system running out of memory." if cause == "SIGKILL" else ""
+            raise TrainingError(f"Rank {rank} was killed by {cause}.{hint}")
+    if errors := sorted(folder.glob("error-*"), key=lambda file: file.stat().st_mtime_ns):
+        raise pickle.loads(errors[0].read_bytes())
+    for rank, code in enumerate(codes):
+        if code:
+            raise TrainingError(f"Rank {rank} exited with status {code}.")
+    result: T = pickle.loads((folder / "result").read_bytes())
+    return result
+
+
+def _serve(folder: Path) -> None:
+    """Be one of the processes."""
+
+    def follow_parent() -> None:
+        os.read(0, 1)  # The pipe closes when the parent dies, however it dies.
+        os._exit(1)
+
+    threading.Thread(target=follow_parent, daemon=True).start()
+    rank = os.environ["RANK"]
+    with signals.caught(relayed=True):
+        try:
+            sys.path[:], level, packed = pickle.loads((folder / "task").read_bytes())
+            logging.getLogger("covey").setLevel(level)
+            result = pickle.loads(packed)()
+        except Exception as error:
+            if not isinstance(error, CoveyError):
+                traceback.print_exc()
+                error = TrainingError(f"Rank {rank} failed: {describe(error)}")
+            (folder / f"pending-{rank}").write_bytes(pickle.dumps(error))
+            (folder / f"pending-{rank}").rename(folder / f"error-{rank}")
+            sys.stdout.flush()
+            os._exit(1)  # An orderly exit could wait for a collective that never ends.
+        if rank == "0":
+            (folder / "result").write_bytes(pickle.dumps(result))
+
+
+if __name__ == "__main__":
+    _serve(Path(sys.argv[1]))

@@ -1,0 +1,86 @@
+"""Ends every process soon after one fails, with the first cause, whatever each is doing."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from covey.dist.exchange import PeerLost
+from covey.dist.world import World
+from covey.errors import CoveyError, TrainingError, describe
+
+GRACE_SECONDS = 3.0
+_NOTE_BYTES = 4096
+
+
+class _Ring:
+    """Each process listens to the one before it, and sends one note to the one after it.
+
+    An empty note means that all went well. A process that is killed sends none, but its socket
+    closes, so that no heartbeat is needed.
+    """
+
+    def __init__(self, world: World) -> None:
+        self.group = dist.new_group(backend="gloo", timeout=timedelta(days=3650))
+        self._before, self._after = (world.rank - 1) % world.size, (world.rank + 1) % world.size
+        self._unsent = threading.Lock()
+        self.cause = ""
+        self.left = threading.Event()
+        self.heard = threading.Event()
+        self.listener = threading.Thread(target=self._listen, daemon=True)
+        self.listener.start()
+
+    def tell(self, cause: str) -> None:
+        if self._unsent.acquire(blocking=False):
+            note = bytearray(cause.encode()[:_NOTE_BYTES].ljust(_NOTE_BYTES, b"\0"))
+            with suppress(RuntimeError):  # The next process may be the one that has gone.
+                dist.send(torch.frombuffer(note, dtype=torch.uint8), self._after, self.group)
+
+    def _listen(self) -> None:
+        note = torch.zeros(_NOTE_BYTES, dtype=torch.uint8)
+        try:
+            dist.recv(note, self._before, self.group)
+            self.cause = note.numpy().tobytes().rstrip(b"\0").decode(errors="replace")
+        except RuntimeError:
+            self.cause = f"Rank {self._before} died without a word: it was killed, or it crashed."
+        if self.cause:
+            self.tell(self.cause)
+        self.heard.set()
+        if self.cause and not self.left.wait(GRACE_SECONDS):
+            print(f"error: {self.cause}", file=sys.stderr, flush=True)
+            os._exit(1)  # The main thread is deep in a computation or in a collective.
+
+
+@contextmanager
+def watched(world: World) -> Iterator[None]:
+    """Within this context, a failure of any process is a failure of all."""
+    if world.size == 1:
+        yield
+        return
+    ring = _Ring(world)
+    try:
+        yield
+    except BaseException as error:
+        second_hand = isinstance(error, PeerLost) or "gloo/transport" in str(error)
+        if second_hand and ring.heard.wait(GRACE_SECONDS) and ring.cause:
+            raise TrainingError(ring.cause) from None
+        text = str(error) if isinstance(error, CoveyError) else describe(error)
+        ring.tell(f"Rank {world.rank} failed: {text}")
+        raise
+    else:
+        ring.tell("")
+        ring.heard.wait()
+        if ring.cause:
+            raise TrainingError(ring.cause)
+    finally:
+        ring.left.set()
+        ring.listener.join(GRACE_SECONDS)
+        if not ring.listener.is_alive():
+            dist.destroy_process_group(ring.group)

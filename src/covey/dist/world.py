@@ -1,0 +1,281 @@
+"""The processes of a job, as each of them sees it."""
+
+from __future__ import annotations
+
+import logging
+import os
+import socket
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import cached_property
+from typing import Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from covey.dist import rendezvous
+from covey.dist.launchers import Launch, detect
+from covey.dist.mesh import Grid
+from covey.errors import ConfigError, CoveyError, TrainingError, describe
+
+T = TypeVar("T")
+log = logging.getLogger("covey")
+
+MEETING_SECONDS = 300.0
+EXCHANGE_SECONDS = 1800.0
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The processes that differ from this one only along some axes of the mesh."""
+
+    name: str
+    ranks: list[int]
+    """Their ranks in the world, rising."""
+    rank: int
+    """This process's place among them."""
+    _world: World = field(repr=False, compare=False)
+
+    @property
+    def size(self) -> int:
+        """How many they are."""
+        return len(self.ranks)
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        """Their process group."""
+        return self._world.group(self.ranks)
+
+    @cached_property
+    def mesh(self) -> DeviceMesh:
+        """They, as a one-dimensional `DeviceMesh`."""
+        kind = self._world.device.type
+        return DeviceMesh.from_group(self.group, kind, mesh_dim_names=(self.name,))
+
+
+class World:
+    """Made by `connect`. In a single process every call works and does nothing."""
+
+    def __init__(self, launch: Launch, device: torch.device, grid: Grid, owned: bool) -> None:
+        self.launcher = launch.launcher
+        self.rank, self.size = launch.rank, launch.size
+        self.local_rank, self.local_size = launch.local_rank or 0, launch.local_size or 1
+        self.device = device
+        self.backend = "nccl" if device.type == "cuda" else "gloo"
+        if dist.is_initialized():
+            self.backend = "nccl" if "nccl" in dist.get_backend() else "gloo"
+        self._grid, self._owned = grid, owned
+        self._groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
+        self._axes: dict[tuple[str, ...], Axis] = {}
+        for name in grid.names:
+            self.axis(name)
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is rank 0."""
+        return self.rank == 0
+
+    @property
+    def axes(self) -> dict[str, int]:
+        """The size of each axis, the derived ones included."""
+        return {name: self.axis(name).size for name in self._grid.names}
+
+    def axis(self, names: str | Sequence[str]) -> Axis:
+        """Return one axis, or several as one. Every process must ask for a new combination."""
+        key = (names,) if isinstance(names, str) else tuple(names)
+        if key not in self._axes:
+            lines = self._grid.lines(key)
+            for line in lines:
+                if len(line) > 1:
+                    self.group(line)
+            mine = next(line for line in lines if self.rank in line)
+            self._axes[key] = Axis("_".join(key), mine, mine.index(self.rank), self)
+        return self._axes[key]
+
+    @cached_property
+    def mesh(self) -> DeviceMesh:
+        """All axes as one `DeviceMesh`, the slowest first. Every process must ask for it."""
+        self.group(range(self.size))
+        names = tuple(reversed(self._grid.sizes))
+        return DeviceMesh(self.device.type, torch.tensor(self._grid.ranks), mesh_dim_names=names)
+
+    def group(self, ranks: Sequence[int]) -> dist.ProcessGroup:
+        """Return the group of these ranks. Every process must ask for a new one of two or more."""
+        if not dist.is_initialized():  # A single process makes one only if it is asked to.
+            rendezvous.choose_interface(None, [rendezvous.Member("", 0)])
+            backend = _backends(self.backend == "nccl")
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            self._owned = True
+        key = tuple(ranks)
+        if len(key) == self.size:
+            assert dist.group.WORLD is not None
+            return dist.group.WORLD
+        if key not in self._groups:
+            self._groups[key] = dist.new_group(list(key), use_local_synchronization=len(key) == 1)
+        return self._groups[key]
+
+    def barrier(self) -> None:
+        """Wait until every process has come here."""
+        if self.size > 1:
+            dist.barrier()
+
+    def broadcast(self, tensor: Tensor, src: int = 0) -> Tensor:
+        """Overwrite the tensor with that of rank `src`, and return it."""
+        if self.size > 1:
+            sent = tensor.detach().to(self.device).contiguous()
+            dist.broadcast(sent, src)
+            tensor.detach().copy_(sent)
+        return tensor
+
+    def broadcast_object(self, value: T, src: int = 0) -> T:
+        """Return the value of rank `src`, which may be anything that pickles."""
+        box = [value if self.rank == src else None]
+        if self.size > 1:
+            dist.broadcast_object_list(box, src)
+        return value if self.rank == src else box[0]  # type: ignore[return-value]
+
+    def gather_objects(self, value: T) -> list[T]:
+        """Return every process's value, by rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block fails on any process, fail on all. It must not itself communicate."""
+        try:
+            yield
+        except Exception as error:
+            known = isinstance(error, CoveyError)
+            self.gather_objects(error if known else TrainingError(describe(error)))
+            raise
+        for rank, failure in enumerate(self.gather_objects(None)):
+            if failure is not None:
+                raise type(failure)(f"{failure} (on rank {rank})")
+
+    @contextmanager
+    def main_first(self) -> Iterator[None]:
+        """Run the block on rank 0, then on the others: for a download, say."""
+        if self.is_main:
+            with self.together():
+                yield
+        else:
+            with self.together():
+                pass
+            yield
+
+    def close(self) -> None:
+        """Close the process groups that `connect` opened."""
+        if dist.is_initialized():
+            if self._owned:
+                dist.destroy_process_group()
+            else:
+                for group in self._groups.values():
+                    dist.destroy_process_group(group)
+        self._groups, self._owned = {}, False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        axes = " × ".join(f"{name} {size}" for name, size in self._grid.sizes.items())
+        return (
+            f"rank {self.rank} of {self.size} (local {self.local_rank} of {self.local_size}) on "
+            f"{socket.gethostname()}, {self.device}, {self.backend}, launcher {self.launcher}, {axes}"
+        )
+
+
+def connect(
+    mesh: Mapping[str, int] | None = None, *, device: str = "auto", timeout: float | None = None
+) -> World:
+    """Join the job that launched this process, or adopt the process group that already exists.
+
+    `mesh` names axes and their sizes; the first varies fastest over the ranks. `device` is `auto`,
+    `cpu` or `cuda`. `timeout`, or else COVEY_TIMEOUT, is how many seconds to wait for the other
+    processes, at the start and in each exchange.
+    """
+    if device not in ("auto", "cpu", "cuda"):
+        raise ConfigError(f"device is {device!r}, but it should be auto, cpu or cuda.")
+    gpus = 0 if device == "cpu" else torch.cuda.device_count()
+    if device == "cuda" and not gpus:
+        raise ConfigError("device is cuda, but torch finds no GPU here. Use device: cpu or auto.")
+    launch, me = detect(os.environ), rendezvous.Member(socket.gethostname(), gpus)
+    if dist.is_initialized():
+        return _adopt(launch, me, mesh or {})
+    grid = Grid(mesh or {}, launch.size)
+    if launch.size == 1:
+        return World(launch, _device(gpus, launch.local_rank or 0), grid, owned=False)
+
+    timeout = timeout or _seconds(os.environ.get("COVEY_TIMEOUT"))
+    meeting = rendezvous.meet(launch, timeout or MEETING_SECONDS)
+    members = rendezvous.roll_call(meeting.store, launch, me, timeout or MEETING_SECONDS)
+    rendezvous.choose_interface(meeting.address, members)
+    launch = _located(launch, members)
+    chosen = _device(min(member.gpus for member in members) and gpus, launch.local_rank or 0)
+    nccl = chosen.type == "cuda" and _own_gpus(meeting.store, launch, chosen)
+    dist.init_process_group(
+        _backends(nccl),
+        store=dist.PrefixStore("group", meeting.store),
+        rank=launch.rank,
+        world_size=launch.size,
+        timeout=timedelta(seconds=timeout or EXCHANGE_SECONDS),
+    )
+    return World(launch, chosen, grid, owned=True)
+
+
+def _seconds(text: str | None) -> float | None:
+    try:
+        return float(text) if text else None
+    except ValueError:
+        raise ConfigError(f"COVEY_TIMEOUT is {text!r}, but it should be seconds.") from None
+
+
+def _backends(nccl: bool) -> str:
+    return "cpu:gloo,cuda:nccl" if nccl else "gloo"
+
+
+def _adopt(launch: Launch, me: rendezvous.Member, mesh: Mapping[str, int]) -> World:
+    rank, size = dist.get_rank(), dist.get_world_size()
+    if (launch.rank, launch.size) != (rank, size):
+        launch = Launch("adopted", rank, size)
+    members = [me] * size
+    dist.all_gather_object(members, me)
+    launch = _located(launch, members)
+    return World(launch, _device(me.gpus, launch.local_rank or 0), Grid(mesh, size), owned=False)
+
+
+def _located(launch: Launch, members: list[rendezvous.Member]) -> Launch:
+    """Fill in from the hosts' names what the launcher didn't say."""
+    here = [rank for rank, other in enumerate(members) if other.host == members[launch.rank].host]
+    local_rank = here.index(launch.rank) if launch.local_rank is None else launch.local_rank
+    local_size = launch.local_size or len(here)
+    return Launch(launch.launcher, launch.rank, launch.size, local_rank, local_size)
+
+
+def _device(gpus: int, local_rank: int) -> torch.device:
+    if not gpus:
+        return torch.device("cpu")
+    torch.cuda.set_device(local_rank % gpus)
+    return torch.device("cuda", local_rank % gpus)
+
+
+def _own_gpus(store: dist.Store, launch: Launch, device: torch.device) -> bool:
+    """Ask by UUID, since a launcher may show each process a different GPU as number 0."""
+    store.set(f"gpu/{launch.rank}", str(torch.cuda.get_device_properties(device).uuid))
+    used = set(store.multi_get([f"gpu/{rank}" for rank in range(launch.size)]))
+    if len(used) < launch.size and launch.rank == 0:
+        log.warning(
+            "%d processes share %d GPUs, which NCCL refuses, so they use gloo. "
+            "Run one process for each GPU: it can host any number of clients.",
+            launch.size,
+            len(used),
+        )
+    return len(used) == launch.size

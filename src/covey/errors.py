@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import importlib
 import sysconfig
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 
 class CoveyError(Exception):
@@ -46,3 +48,13 @@ def blame(what: str, kind: type[CoveyError] = ConfigError) -> Iterator[None]:
         raise
     except Exception as error:
         raise kind(f"{what}: {describe(error)}") from error
+
+
+def needs(module: str, extra: str) -> Any:
+    """Import a module that one of covey's extras installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ConfigError(
+            f"This needs {module} ({error}). In covey's folder, run: pip install '.[{extra}]'"
+        ) from error

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import difflib
+import inspect
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar, get_args
@@ -25,6 +27,7 @@ from pydantic import (
 from pydantic_core import CoreSchema, PydanticCustomError, core_schema
 
 from covey.config import references
+from covey.errors import ConfigError, blame
 
 T = TypeVar("T")
 
@@ -191,6 +194,22 @@ class Custom(Part):
     def load(self) -> Any:
         """Import and return the attribute, without calling it."""
         return references.load(self.name) if self._object is None else self._object
+
+    def takes(self, parameter: str) -> bool:
+        """Whether the attribute is a function or class with a parameter of this name."""
+        target = self.load()
+        return callable(target) and parameter in inspect.signature(target).parameters
+
+    def bound(self) -> Callable[..., Any]:
+        """The attribute as a function that has its options already. A class is made with them."""
+        target = self.load()
+        if not callable(target):
+            raise ConfigError(f"{self.name} should be a function, not a {type(target).__name__}.")
+        with blame(f"Could not make {self.attribute}"):
+            made: Callable[..., Any] = (
+                target(**self.options) if inspect.isclass(target) else partial(target, **self.options)
+            )
+        return made
 
 
 def _absolute(name: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import random
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -49,6 +50,13 @@ class Seeds:
         """Draw standard Gaussian noise with the shape, type and device of `like`."""
         generator = torch.Generator(like.device).manual_seed(self.integer(purpose, *keys))
         return torch.randn(like.shape, dtype=like.dtype, device=like.device, generator=generator)
+
+
+def seed_all(seed: int) -> None:
+    """Seed the global generators of torch, NumPy and Python, before calling the user's code."""
+    torch.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
 
 
 def seed_torch(seed: int, device: torch.device) -> None:

@@ -1,0 +1,1 @@
+"""Reads data from its sources, and divides it among the clients."""

@@ -1,0 +1,205 @@
+"""Samples that are read item by item from map-style datasets, ahead of their use."""
+
+from __future__ import annotations
+
+import random
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from covey.core.data import Batch
+from covey.core.seeds import Seeds
+from covey.core.tensors import Ints
+from covey.errors import ConfigError, CoveyError, blame
+
+TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+
+
+def as_batch(value: object) -> Batch:
+    """Understand collated items: a pair, a longer tuple whose last is the target, or a dict."""
+    if isinstance(value, Mapping):
+        entries = {key: entry for key, entry in value.items() if isinstance(entry, Tensor)}
+        key = next((key for key in TARGET_KEYS if key in value), None)
+        if key is not None and key not in entries:
+            raise ConfigError(f"The items' {key} are not numbers. Number the classes from 0.")
+        targets = None if key is None else entries.pop(key)
+        if entries:
+            return Batch(entries, targets, key)
+    elif isinstance(value, list | tuple) and len(value) >= 2 and isinstance(value[-1], Tensor):
+        inputs = value[0] if len(value) == 2 else value[:-1]
+        if isinstance(inputs, Mapping):
+            return Batch({k: v for k, v in inputs.items() if isinstance(v, Tensor)}, value[-1])
+        if isinstance(inputs, Tensor):
+            return Batch(inputs, value[-1])
+        if all(isinstance(tensor, Tensor) for tensor in inputs):
+            return Batch(tuple(inputs), value[-1])
+    raise ConfigError(
+        "A dataset's items should be pairs (input, target) or dicts, of tensors or numbers, "
+        f"but these gave a {type(value).__name__} of something else."
+    )
+
+
+def _numeric(value: Any) -> Any:
+    """Make lists of numbers tensors: torch's collate would transpose them."""
+    if isinstance(value, Mapping):
+        return {key: _numeric(entry) for key, entry in value.items()}
+    first = value
+    while isinstance(first, list) and first:
+        first = first[0]
+    if isinstance(first, int | float | np.ndarray | np.number):
+        return as_tensor(value)
+    return value
+
+
+def as_tensor(values: Any) -> Tensor:
+    """Make a tensor. Doubles that come from NumPy or Python get torch's default type."""
+    if isinstance(values, Tensor):
+        return values.detach()
+    tensor = torch.from_numpy(np.require(values, requirements=("C", "W")))
+    return tensor.to(torch.get_default_dtype()) if tensor.dtype == torch.float64 else tensor
+
+
+def _collate(items: list[Any]) -> Any:
+    converted = [
+        _numeric(item) if isinstance(item, Mapping) else [_numeric(part) for part in item]
+        for item in items
+    ]
+    try:
+        return default_collate(converted)
+    except RuntimeError as error:
+        raise ConfigError(
+            f"The items of a batch differ in size ({error}). Name a function in data.collate "
+            "that pads them."
+        ) from error
+
+
+@contextmanager
+def _generators_kept() -> Iterator[None]:
+    states = torch.get_rng_state(), random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        torch.set_rng_state(states[0])
+        random.setstate(states[1])
+        np.random.set_state(states[2])
+
+
+@dataclass
+class Reader(Dataset[Any]):
+    """Makes the batch for a request. It travels to the worker processes."""
+
+    dataset: Callable[[int], Any]
+    """Gives a dataset by its number."""
+    ends: Ints
+    """The row at which each dataset ends."""
+    seeds: Seeds
+    collate: Callable[[list[Any]], Any] | None = None
+
+    def item(self, row: int, training: bool) -> Any:
+        """Return one item."""
+        number = int(np.searchsorted(self.ends, row, side="right"))
+        return self.dataset(number)[row - int(self.ends[number - 1] if number else 0)]
+
+    def batch(self, rows: Ints, passes: Ints) -> Batch:
+        """Read a batch. Random transforms are keyed by row and pass, like every other draw."""
+        items = []
+        seeds = self.seeds.integers("item", rows, passes).tolist()
+        with _generators_kept(), blame("Could not read a sample"):
+            for row, number, seed in zip(rows.tolist(), passes.tolist(), seeds, strict=True):
+                torch.default_generator.manual_seed(seed)
+                random.seed(seed)
+                np.random.seed(seed % 2**32)
+                items.append(self.item(row, training=number >= 0))
+            return as_batch((self.collate or _collate)(items))
+
+    def __getitem__(self, request: Any) -> Any:
+        try:
+            return self.batch(np.array(request[0]), np.array(request[1]))
+        except CoveyError as error:
+            return error  # As a value, since the loader would wrap it in a traceback.
+
+
+class _Pending:
+    """The loader's sampler: whatever is being asked for now."""
+
+    requests: Iterable[tuple[Ints, Ints]] = ()
+
+    def __iter__(self) -> Iterator[tuple[Ints, Ints]]:
+        return iter(self.requests)
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+@dataclass
+class LazyRows:
+    """Rows that stay with their source."""
+
+    reader: Reader
+    workers: int = 0
+    stackable: bool = True
+    known_targets: Tensor | None = None
+    names: Sequence[str] = ()
+    """If the rows are files: what tells them apart."""
+
+    def __len__(self) -> int:
+        return int(self.reader.ends[-1])
+
+    @cached_property
+    def _loader(self) -> DataLoader[Any]:
+        return DataLoader(
+            self.reader,
+            batch_size=None,
+            sampler=_Pending(),
+            num_workers=self.workers,
+            collate_fn=_unchanged,
+            persistent_workers=True,
+            generator=torch.Generator(),  # Or it would draw from the one that dropout uses.
+        )
+
+    def read(self, requests: Iterable[tuple[Ints, Ints]]) -> Iterator[Batch]:
+        if not self.workers:
+            yield from (self.reader.batch(*request) for request in requests)
+            return
+        assert isinstance(self._loader.sampler, _Pending)
+        self._loader.sampler.requests = requests
+        for batch in self._loader:
+            if isinstance(batch, CoveyError):
+                raise batch
+            yield batch
+
+    def _alone(self, rows: Iterable[int]) -> Iterator[Batch]:
+        return self.read((np.array([row]), np.array([-1])) for row in rows)
+
+    def targets(self) -> Tensor | None:
+        if self.known_targets is None:
+            found = []
+            for batch in self._alone(range(len(self))):
+                if batch.targets is None or batch.targets.numel() != 1:
+                    return None
+                found.append(batch.targets.item())
+            self.known_targets = torch.tensor(found)
+        return self.known_targets
+
+    def contents(self) -> Iterator[Any]:
+        if self.names:
+            yield "\n".join(self.names).encode(errors="surrogateescape")
+            return
+        for batch in self._alone(np.unique(np.linspace(0, len(self) - 1, 64).astype(int))):
+            for tensor in batch.tensors():
+                yield tensor.contiguous().view(-1).view(torch.uint8).cpu().numpy()
+
+
+def natural(name: str) -> list[tuple[int, str]]:
+    """A sort key under which client2 comes before client10."""
+    pieces = re.findall(r"([0-9]+)|([^0-9]+)", name)
+    return [(int(number or 0), text) for number, text in pieces]

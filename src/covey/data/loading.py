@@ -1,0 +1,167 @@
+"""From the config's `data` to the clients of a run."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covey.config import data as configs
+from covey.config.models import HuggingFace
+from covey.config.schema import Config
+from covey.core.data import Data, Info, Request
+from covey.core.seeds import Seeds, seed_all
+from covey.data import augment, function, published, splits
+from covey.data.rows import Clients, Loaded, Numbered, TensorRows
+from covey.errors import ConfigError, blame
+
+log = logging.getLogger("covey")
+
+
+def load_data(
+    config: Config,
+    device: torch.device | None = None,
+    spare_cores: int = 0,
+    saved: Mapping[str, Any] | None = None,
+) -> Data:
+    """Read, split and describe the data.
+
+    `saved` is an earlier run's record, by which classes, tokens and features are then encoded.
+    """
+    how, seeds = config.data, Seeds(config.seed)
+    loaded = _read(config, seeds, min(spare_cores, 4), saved or {})
+    train = loaded.parts["train"]
+    if train.by_client and how.split:
+        raise ConfigError("data.split is not for data that names its clients. Remove it.")
+    if not train.by_client:
+        train = splits.split(train, how.split or configs.Iid(), seeds)
+    held = splits.hold_out(train, how.holdout, seeds)
+    for name in held.keys() & loaded.parts.keys() - {"train"}:
+        log.info("data.holdout.%s takes the place of the data's own %s.", name, name)
+    parts = loaded.parts | held
+    record = loaded.record | (loaded.fit(parts["train"]) if loaded.fit else {})
+    info = _describe(parts, record, config)
+    record |= {"input_shape": info.input_shape, "target_shape": info.target_shape}
+    record |= {"class_count": info.classes, "vocabulary_size": info.vocabulary}
+    record["fingerprint"] = _fingerprint(parts)
+
+    device = device or torch.device("cpu")
+    augment.check_images(how.augment, info)
+    for step in how.augment:
+        if isinstance(step, configs.Normalize) and info.input_shape:
+            normalizer = augment.Normalizer(step, info.input_shape[0], device)
+            parts = {name: replace(part, transform=normalizer) for name, part in parts.items()}
+    parts = {name: replace(part, device=device) for name, part in parts.items()}
+    steps = [step for step in how.augment if not isinstance(step, configs.Normalize)]
+    weights = (saved or record).get("class_weights")
+    return Data(
+        parts["train"],
+        parts.get("val"),
+        parts.get("test"),
+        info,
+        record,
+        augment.Recipe(steps, info.classes or 0) if steps else None,
+        torch.tensor(weights, dtype=torch.float32, device=device) if weights else None,
+    )
+
+
+def recorded_info(record: Mapping[str, Any]) -> Info:
+    """Give back the `Info` that `data.json` was written with."""
+    shape = record["input_shape"]
+    return Info(
+        None if shape is None else tuple(shape),
+        record["class_count"],
+        record["vocabulary_size"],
+        tuple(record["target_shape"]),
+    )
+
+
+def _read(config: Config, seeds: Seeds, spare: int, saved: Mapping[str, Any]) -> Loaded:
+    how = config.data
+    if isinstance(how, configs.CustomData):
+        source, collate = how.load(), how.collate.bound() if how.collate else None
+        seed_all(config.seed)
+        with blame(f"data: {how.attribute} failed"):
+            given = source(**how.options) if callable(source) else source
+        workers = spare if how.workers is None else how.workers
+        return function.understand(given, collate, workers, seeds)
+    if isinstance(how, configs.Digits):
+        return published.digits()
+    if isinstance(how, configs.Published):
+        return published.published(how.name, how.path)
+
+    # These are imported when they are used, since their libraries take a while to load.
+    given = {"train": how.path, "val": how.val_path, "test": how.test_path}
+    paths = {part: path for part, path in given.items() if path}
+    numeric = config.loss is not None and config.loss.name == "mse"
+    if isinstance(how, configs.ImageFolder):
+        from covey.data.images import image_folder
+
+        workers = max(spare, 1) if how.workers is None else how.workers
+        return image_folder(how, paths, workers, seeds, saved.get("classes", ()))
+    if isinstance(how, configs.Text):
+        from covey.data.text import text
+
+        own = config.model.repo if isinstance(config.model, HuggingFace) else None
+        return text(paths, how.context, how.tokenizer or own)
+    if isinstance(how, configs.Leaf):
+        from covey.data.leaf import leaf
+
+        return leaf(how, paths, numeric, saved)
+    from covey.data.table import table
+
+    return table(how, paths, numeric, saved)
+
+
+def _describe(parts: Mapping[str, Clients], record: Mapping[str, Any], config: Config) -> Info:
+    train = parts["train"]
+    client = np.flatnonzero(train.sizes)[:1]
+    (first,) = train.read([Request(client, np.array([0]), np.array([-1]))])
+    inputs, targets = first.tensors()[0], first.targets
+    if isinstance(first.inputs, dict):
+        inputs = first.inputs.get("input_ids", inputs)
+    shape, target_shape = tuple(inputs.shape[1:]), () if targets is None else targets.shape[1:]
+    vocabulary = record.get("vocabulary_size")
+    classes = len(record["classes"]) if "classes" in record else vocabulary
+    if isinstance(config.data, configs.CustomData):
+        in_memory = [p.rows for p in parts.values() if isinstance(p.rows, TensorRows)]
+        if _whole(inputs) and len(in_memory) == len(parts) and isinstance(first.inputs, Tensor):
+            vocabulary = max(int(rows.batch.tensors()[0].max()) for rows in in_memory) + 1
+        numeric = config.loss is not None and config.loss.name == "mse"
+        if _whole(targets) and not numeric and (in_memory or _wants_classes(config)):
+            listed = [part.rows.targets() for part in parts.values()]
+            classes = max((int(t.max()) + 1 for t in listed if t is not None), default=None)
+        if vocabulary and classes and target_shape == shape:  # Each token predicts another.
+            vocabulary = classes = max(vocabulary, classes)
+    return Info(shape, classes, vocabulary, tuple(target_shape))
+
+
+def _whole(tensor: Tensor | None) -> bool:
+    return tensor is not None and not tensor.is_floating_point()
+
+
+def _wants_classes(config: Config) -> bool:
+    """Counting the classes of a lazy dataset may read all of it, so it waits for a need."""
+    model = config.model
+    flips = config.faults is not None and config.faults.name == "flip_labels"
+    own = isinstance(model, configs.Custom) and not model.takes("info")
+    return not own or flips or bool(config.data.augment)
+
+
+def _fingerprint(parts: Mapping[str, Clients]) -> str:
+    digest = hashlib.sha256()
+    for name, part in sorted(parts.items()):
+        ids = () if isinstance(part.ids, Numbered) or not part.by_client else part.ids
+        digest.update(repr((name, *ids)).encode())
+        digest.update(part.sizes.astype(np.int64).tobytes())
+        digest.update(part.order.astype(np.int64).tobytes())
+    for rows in {id(part.rows): part.rows for _, part in sorted(parts.items())}.values():
+        for content in rows.contents():
+            digest.update(content)
+    return digest.hexdigest()

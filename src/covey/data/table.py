@@ -1,0 +1,206 @@
+"""A table's rows as samples: which columns are features, and how they are encoded."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from covey.config.data import Table
+from covey.core.data import Batch
+from covey.core.tensors import Ints
+from covey.data import sheet as sheets
+from covey.data.files import as_number, number_classes
+from covey.data.rows import Clients, Loaded, TensorRows
+from covey.errors import ConfigError
+
+log = logging.getLogger("covey")
+
+MAX_CATEGORIES = 10_000
+MAX_CLASSES = 100_000
+Coded = tuple[list[str], Ints]
+
+
+@dataclass
+class _Columns:
+    """What one file has, by column name."""
+
+    path: Path
+    numbers: dict[str, NDArray[Any]]
+    words: dict[str, Coded]
+
+
+def _features(sheet: sheets.Sheet, how: Table) -> list[str]:
+    roles = {sheet.find(how.target, "data.target")}
+    if how.client:
+        if (client := sheet.find(how.client, "data.client")) in roles:
+            raise ConfigError("data.client and data.target name the same column.")
+        roles.add(client)
+    if how.features is not None:
+        chosen = [sheet.find(name, "data.features") for name in dict.fromkeys(how.features)]
+        if roles & set(chosen):
+            raise ConfigError("data.features includes the target or the client column.")
+    else:
+        left_out = roles | {sheet.find(name, "data.drop") for name in how.drop}
+        chosen = [i for i, name in enumerate(sheet.names) if i not in left_out and name]
+        if nameless := [i + 1 for i, name in enumerate(sheet.names) if not name]:
+            log.info("%s: column %s has no name, and is left out.", sheet.path, nameless[0])
+    for name in how.categorical:
+        if sheet.find(name, "data.categorical") not in chosen:
+            raise ConfigError(f"data.categorical names {name}, which is not among the features.")
+    if not chosen:
+        raise ConfigError(f"{sheet.path} has no column left to learn from.")
+    return [sheet.names[i] for i in chosen]
+
+
+def _read(sheet: sheets.Sheet, how: Table, numeric: Sequence[str], text: Sequence[str]) -> _Columns:
+    place = {name: sheet.find(name, "the config") for name in (*numeric, *text)}
+    numbers, words = sheet.read([place[n] for n in numeric], [place[n] for n in text], how.decimal)
+    if not len(numbers[0] if numbers else words[0][1]):
+        raise ConfigError(f"{sheet.path} has no rows below its header.")
+    for name, values in zip(numeric, numbers, strict=True):
+        if (how.fill is None or name == how.target) and np.isnan(values).any():
+            advice = "" if name == how.target else " Set data.fill to fill such cells."
+            cell = sheet.where(int(np.isnan(values).argmax()), place[name])
+            raise ConfigError(f"{cell} is empty.{advice}")
+    for name, (values, codes) in zip(text, words, strict=True):
+        if name in (how.client, how.target) and "" in values:
+            cell = sheet.where(int((codes == values.index("")).argmax()), place[name])
+            raise ConfigError(f"{cell} is empty. Fill it in, or remove the row.")
+    return _Columns(
+        sheet.path, dict(zip(numeric, numbers, strict=True)), dict(zip(text, words, strict=True))
+    )
+
+
+def _matrix(columns: _Columns, record: Mapping[str, Any]) -> torch.Tensor:
+    """Lay the features side by side. A category that training never saw is all zeros."""
+    pieces = []
+    for name in record["features"]:
+        if name in record["categories"]:
+            values, codes = columns.words[name]
+            place = {value: i for i, value in enumerate(record["categories"][name])}
+            found = np.array([place.get(value, -1) for value in values])[codes]
+            pieces += [found == number for number in range(len(place))]
+        else:
+            values = columns.numbers[name]
+            if name in record.get("fill", ()):
+                values = np.where(np.isnan(values), record["fill"][name], values)
+            if name in record.get("scaling", ()):
+                values = (values - record["scaling"][name]["mean"]) / record["scaling"][name]["std"]
+            pieces.append(values)
+    matrix = np.empty((len(pieces[0]), len(pieces)), np.float32)
+    for start in range(0, len(matrix), 4096):  # In slabs that the cache holds.
+        slab = np.stack([piece[start : start + 4096] for piece in pieces], dtype=np.float32)
+        matrix[start : start + 4096] = slab.T
+    return torch.from_numpy(matrix)
+
+
+def _fitted(columns: _Columns, rows: Ints, how: Table, names: Sequence[str]) -> dict[str, Any]:
+    fill, scaling = {}, {}
+    for name in names if how.fill is not None or how.standardize else ():
+        values = columns.numbers[name][rows]
+        present = values[~np.isnan(values)]
+        if not len(present):
+            raise ConfigError(f"{columns.path}: the column {name} is empty. List it in data.drop.")
+        if how.fill is not None:
+            statistic = np.mean if how.fill == "mean" else np.median
+            fill[name] = float(statistic(present) if isinstance(how.fill, str) else how.fill)
+            values = np.where(np.isnan(values), fill[name], values)
+        if how.standardize:
+            spread = float(values.std()) if np.ptp(values) else 1.0
+            scaling[name] = {"mean": float(values.mean()), "std": spread}
+    return {"fill": fill, "scaling": scaling}
+
+
+def _class_weights(how: Table, classes: list[str], labels: Ints | None) -> list[float]:
+    if isinstance(how.class_weights, dict):
+        if unknown := how.class_weights.keys() - set(classes):
+            raise ConfigError(f"data.class_weights names {min(unknown)}; the classes are {classes}.")
+        return [how.class_weights.get(name, 1.0) for name in classes]
+    assert labels is not None
+    counts = np.bincount(labels, minlength=len(classes))
+    return list(len(labels) / (len(classes) * np.maximum(counts, 1)))
+
+
+def _classes(files: Sequence[_Columns], how: Table, known: Sequence[str]) -> list[str]:
+    """Number the classes over all the files, and recode each file's targets."""
+    labels = {label for file in files for label in file.words[how.target][0]} | set(known)
+    commas = all(as_number(label.replace(",", ".")) is not None for label in labels)
+    spelt = {label: label.replace(",", ".") if commas else label for label in labels}
+    classes, numbers = number_classes(spelt.values())
+    fractional = commas and not all(float(name).is_integer() for name in classes)
+    if len(classes) > (100 if fractional else MAX_CLASSES):
+        raise ConfigError(
+            f"data.target {how.target} has {len(classes):,} different values, too many for "
+            "classes. To predict a number, set loss: mse."
+        )
+    folded: dict[str, str] = {}
+    for name in classes:
+        if (other := folded.setdefault(name.casefold(), name)) != name and len(name) > 1:
+            raise ConfigError(
+                f"{files[0].path}: the column {how.target} has both {other} and {name}. "
+                "Spell them alike if they are one class, or rename one."
+            )
+    for file in files:
+        values, codes = file.words[how.target]
+        file.numbers[how.target] = np.array([numbers[spelt[value]] for value in values])[codes]
+    return classes
+
+
+def table(how: Table, paths: Mapping[str, Path], numeric: bool, saved: Mapping[str, Any]) -> Loaded:
+    """Read the parts. `numeric` says that the target is a number; `saved` fixes the encoding."""
+    record = {key: saved[key] for key in ("features", "categories", "fill", "scaling") if saved}
+    files: dict[str, _Columns] = {}
+    encoded = list(record.get("categories", ()))
+    for part, path in paths.items():
+        with sheets.opened(path, [how.target, how.client or how.target], how.header) as sheet:
+            if "features" not in record:
+                record["features"] = _features(sheet, how)
+                encoded = [sheet.names[sheet.find(name, "")] for name in how.categorical]
+            numbers = [name for name in record["features"] if name not in encoded]
+            named = how.client and sheets.key(how.client) in map(sheets.key, sheet.names)
+            text = [*encoded, *([how.client] if how.client and named else [])]
+            lists = ([*numbers, how.target], text) if numeric else (numbers, [*text, how.target])
+            files[part] = _read(sheet, how, *lists)
+    if not numeric:
+        record["classes"] = _classes(list(files.values()), how, saved.get("classes", ()))
+    for name in () if saved else encoded:
+        if len(values := files["train"].words[name][0]) > MAX_CATEGORIES:
+            raise ConfigError(f"The column {name} has over {MAX_CATEGORIES:,} categories, the limit.")
+        record.setdefault("categories", {})[name] = sorted(values)
+    record.setdefault("categories", {})
+    log.info("Features: %s", ", ".join(record["features"]))
+
+    parts, inputs = {}, {}
+    for part, file in files.items():
+        targets = torch.from_numpy(file.numbers[how.target])
+        inputs[part] = torch.empty(len(targets), 0)  # Filled once the training rows are known.
+        rows = TensorRows(Batch(inputs[part], targets.float() if numeric else targets))
+        by_client = how.client in file.words
+        parts[part] = (
+            Clients.owned(rows, *file.words[how.client or ""]) if by_client else Clients.pooled(rows)
+        )
+
+    def fit(train: Clients) -> dict[str, Any]:
+        more = {} if saved else _fitted(files["train"], np.sort(train.order), how, numbers)
+        for part in list(files):
+            inputs[part].set_(_matrix(files.pop(part), record | more))
+        if how.class_weights and not saved:
+            more["class_weights"] = _class_weights(how, record["classes"], train.labels())
+        return more
+
+    return Loaded(parts, record, fit)
+
+
+def features_of(path: Path, how: Table, record: Mapping[str, Any]) -> torch.Tensor:
+    """Encode new rows as the run's were. They need no target or client."""
+    encoded = list(record["categories"])
+    with sheets.opened(path, record["features"], None) as sheet:
+        numbers = [name for name in record["features"] if name not in encoded]
+        return _matrix(_read(sheet, how, numbers, encoded), record)

@@ -1,0 +1,159 @@
+"""From the config's `model` to a module, whole or with only some of its weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from covey.config import models as configs
+from covey.config.schema import Config
+from covey.core.data import Info
+from covey.core.network import Network, placeholder
+from covey.core.seeds import seed_all
+from covey.errors import ConfigError, blame
+from covey.models import pretrained, simple
+from covey.models.gpt import Gpt
+from covey.models.resnet import STAGES, ResNet
+from covey.models.swin import Swin
+
+
+def build(config: Config, info: Info, record: Mapping[str, Any]) -> nn.Module:
+    """Call the model's function, with the generators seeded."""
+    how = config.model
+    seed_all(config.seed)
+    if isinstance(how, configs.CustomModel):
+        source = how.load()
+        with blame(f"model: {how.attribute} failed"):
+            if isinstance(source, nn.Module):
+                module = deepcopy(source)
+            else:
+                module = source(**({"info": info} if how.takes("info") else {}) | how.options)
+        if not isinstance(module, nn.Module):
+            raise ConfigError(f"model should give an nn.Module, not a {type(module).__name__}.")
+        return module
+    loss = config.loss.name if config.loss else "cross_entropy"
+    if isinstance(how, configs.HuggingFace):
+        names = record.get("classes") or [str(number) for number in range(info.classes or 0)]
+        return pretrained.pretrained(how, names, numeric=loss == "mse")
+    return _builtin(how, info, _outputs(info, loss))
+
+
+def can_be_hollow(config: Config) -> bool:
+    """Tell whether the model's weights can be made later, a few at a time."""
+    how = config.model
+    if isinstance(how, configs.CustomModel):
+        return how.init_from is not None and not isinstance(how.load(), nn.Module)
+    return not isinstance(how, configs.HuggingFace)
+
+
+def build_hollow(config: Config, info: Info, record: Mapping[str, Any]) -> nn.Module:
+    """Build the model with stand-ins for its parameters, which take no memory."""
+
+    def to_meta(_: nn.Module, __: str, new: nn.Parameter | None) -> nn.Parameter | None:
+        if new is None or new.is_meta:
+            return None
+        return nn.Parameter(torch.empty_like(new, device="meta"), new.requires_grad)
+
+    with register_module_parameter_registration_hook(to_meta):
+        module = build(config, info, record)
+    stand_ins = {
+        parameter: nn.Parameter(placeholder(parameter, "cpu"), parameter.requires_grad)
+        for parameter in module.parameters()
+    }
+    for child in module.modules():
+        for name, parameter in list(child.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(child, name, stand_ins[parameter])
+    return module
+
+
+def fill(network: Network, names: Collection[str], seed: int) -> None:
+    """Give a hollow built-in these tensors, with the values that a whole one would have."""
+    seed_all(seed)
+    for path, layer in network.module.named_modules():
+        own = {f"{path}.{name}": p for name, p in layer.named_parameters(recurse=False)}
+        if own:
+            network.bind({name: torch.empty(p.shape, dtype=p.dtype) for name, p in own.items()})
+            layer.reset_parameters()  # type: ignore[operator]
+            network.bind({name: placeholder(p) for name, p in own.items() if name not in names})
+
+
+@contextmanager
+def _weights(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except (OSError, SafetensorError) as error:
+        raise ConfigError(f"Could not read {path} as safetensors: {error}") from error
+
+
+def load_weights(network: Network, path: Path, names: Collection[str]) -> None:
+    """Check that the file fits the whole model, and read these tensors from it."""
+    with _weights(path) as file:
+        shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+    if unknown := [key for key in shapes if key not in network.aliases]:
+        raise ConfigError(f"{path} has {unknown[0]}, which the model lacks.")
+    stored = {network.aliases[key]: key for key in shapes}
+    for name in network.names:
+        like = network.tensor(name)
+        if name not in stored:
+            raise ConfigError(f"{path} lacks {name}, which the model has.")
+        if shapes[stored[name]] != list(like.shape):
+            raise ConfigError(
+                f"{path} has {name} of shape {shapes[stored[name]]}, "
+                f"but the model's is {list(like.shape)}."
+            )
+        if name in names:
+            with _weights(path) as file:  # Anew each time, or the mapped pages would add up.
+                network.bind({name: file.get_tensor(stored[name]).to(like.dtype, copy=True)})
+
+
+def _outputs(info: Info, loss: str) -> int:
+    if loss == "bce" and (info.classes or 0) > 2:
+        raise ConfigError(f"loss bce is for two classes, but the data has {info.classes}.")
+    if loss == "cross_entropy" and info.classes is None and not info.target_shape:
+        raise ConfigError(
+            "The loss cross_entropy needs classes, but the targets are not whole numbers. "
+            "Set loss: mse or bce, or give the labels as integers."
+        )
+    if loss in ("mse", "bce") or info.classes is None:
+        return math.prod(info.target_shape)
+    return info.classes
+
+
+def _builtin(how: configs.Model, info: Info, outputs: int) -> nn.Module:
+    shape = info.input_shape or ()
+    if isinstance(how, configs.Linear | configs.Mlp):
+        hidden = how.hidden if isinstance(how, configs.Mlp) else ()
+        return simple.mlp(math.prod(shape), hidden, outputs)
+    if isinstance(how, configs.Lstm | configs.Gpt):
+        if info.vocabulary is None or len(shape) != 1:
+            raise ConfigError(f"model {how.name} needs sequences of tokens, which the data lacks.")
+        every = bool(info.target_shape)
+        if isinstance(how, configs.Lstm):
+            return simple.Lstm(info.vocabulary, how.embedding, how.hidden, how.layers, outputs, every)
+        sizes = (how.layers, how.width, how.heads)
+        return Gpt(info.vocabulary, shape[0], outputs, *sizes, how.dropout, every)
+    if len(shape) != 3 or min(shape[1:]) < 4:
+        raise ConfigError(
+            f"model {how.name} needs images of shape (channels, height, width), at least 4 pixels "
+            f"a side, but a sample has shape {shape}."
+        )
+    small = max(shape[1:]) <= 64
+    if isinstance(how, configs.ResNet):
+        small = small if how.stem == "auto" else how.stem == "small"
+        stages, options = how.stages or STAGES[how.depth], (how.depth == 50, small)
+        return ResNet(shape[0], outputs, stages, how.width, *options, how.norm == "group", how.drop_path)
+    if isinstance(how, configs.Swin):
+        width, stages, patch, window = (48, (2, 4, 2), 2, 4) if small else (96, (2, 2, 6, 2), 4, 7)
+        stages, patch, window = how.stages or stages, how.patch or patch, how.window or window
+        return Swin(shape, outputs, how.width or width, stages, how.heads, patch, window, how.drop_path)
+    return simple.lenet(shape[0], shape[1], shape[2], outputs)

@@ -97,10 +97,10 @@ class Executor(Protocol):
     def name(self) -> str:
         """`sequential` or `stacked`."""
 
-    def group_size(self, model: Tensors, batches: int, batch_size: int, dense: bool) -> int:
+    def group_size(self, model: Tensors, samples: int, batch_size: int, dense: bool) -> int:
         """Say how many clients a job should have at most.
 
-        `model` is one client's `Job.start`, and `batches` the most that any of them has.
+        `model` is one client's `Job.start`, and `samples` the most that any of them trains on.
         """
 
     def train(self, job: Job) -> Trained:

@@ -31,6 +31,19 @@ class Separable(ABC):
         terms, weights = self.terms(output, target)
         return terms.sum() / weights.sum()
 
+    def stacked(
+        self, output: Tensor, target: Tensor, factors: Tensor, real: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Return each client's loss, and the gradient of the losses times their factors.
+
+        Everything has a client axis. `real` marks the samples that are not padding.
+        """
+        leaf = output.detach().requires_grad_()
+        pair = (t.view(len(leaf), -1) for t in self.terms(leaf.flatten(0, 1), target.flatten(0, 1)))
+        terms, weights = (t.sum(1) if real is None else t.where(real, 0).sum(1) for t in pair)
+        losses = terms / weights
+        return losses.detach(), torch.autograd.grad(losses, leaf, factors.to(losses.dtype))[0]
+
 
 def classes_last(output: Tensor, target: Tensor) -> Tensor:
     """Move the class axis last: it is there for sequences, and second for torch's image layout."""
@@ -63,6 +76,26 @@ class CrossEntropy(Separable):
 
     def __call__(self, output: Tensor, target: Tensor) -> Tensor:
         return self._apply(output, target, "mean")
+
+    def stacked(
+        self, output: Tensor, target: Tensor, factors: Tensor, real: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        plain = not self.label_smoothing and self.class_weights is None
+        if not plain or target.dtype != torch.long or output.shape[:-1] != target.shape:
+            return super().stacked(output, target, factors, real)
+        # The common case by hand, in a third of the calls that autograd makes.
+        clients, classes = len(output), output.shape[-1]
+        counted = target != IGNORED
+        if real is not None:
+            counted &= real.view(*real.shape, *[1] * (target.dim() - 2))
+        index = (target * counted).view(clients, -1, 1)
+        logs = output.detach().reshape(clients, -1, classes).log_softmax(2, wide(output.dtype))
+        weights = counted.view(clients, -1, 1).to(logs.dtype)
+        weights /= weights.sum(1, keepdim=True)
+        losses = logs.gather(2, index).mul_(weights).sum((1, 2)).neg_()
+        weights *= factors.view(-1, 1, 1)
+        slope = logs.exp_().mul_(weights).scatter_add_(2, index, weights.neg())
+        return losses, slope.view(output.shape).to(output.dtype)
 
     def terms(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         losses = self._apply(output, target, "none")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from covey.core.data import Batch
 from covey.core.losses import IGNORED, CrossEntropy, Loss
 from covey.core.tensors import Tensors
+from covey.errors import TrainingError, blame
 
 
 def placeholder(like: Tensor, device: torch.device | str | None = None) -> Tensor:
@@ -107,6 +108,36 @@ class Network:
                 for module, attribute in self._sites[name]:
                     setattr(module, attribute, value)
 
+    @contextmanager
+    def lent(self, names: Iterable[str] = (), trained: Iterable[str] | None = None) -> Iterator[None]:
+        """Put back afterwards what these names and the scratch buffers are bound to.
+
+        If `trained` is given, only those parameters get gradients meanwhile.
+        """
+        before = self.tensors([*names, *self.scratch])
+        resting = () if trained is None else set(self.trainable).difference(trained)
+        for name in resting:
+            self.parameters[name].requires_grad_(False)
+        try:
+            self.bind({name: before[name].clone() for name in self.scratch})
+            yield
+        finally:
+            self.bind(before)
+            for name in resting:
+                self.parameters[name].requires_grad_(True)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Put the module in evaluation mode, and afterwards each layer back in its own."""
+        modes = [(layer, layer.training) for layer in self.module.modules()]
+        self.module.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            for layer, training in modes:
+                layer.training = training
+
     def autocast(self) -> AbstractContextManager[object]:
         """Return the context in which the forward pass has the run's precision."""
         if self.precision == torch.float32:
@@ -139,6 +170,29 @@ class Network:
             raise ValueError("the batch has no targets, and the model returned no loss of its own")
         with self.autocast():
             return self.loss(output.values, output.targets)
+
+    def backward(
+        self,
+        batches: Sequence[Batch],
+        factor: float,
+        client: str,
+        before_last: Callable[[], None] = lambda: None,
+    ) -> Tensor:
+        """Add `factor` times the gradient of the batches' mean loss to `.grad`.
+
+        Return the loss summed over the samples, in float64.
+        """
+        samples, sums = sum(map(len, batches)), []
+        for batch in batches:
+            with blame(f"Client {client} failed on a batch of {len(batch)}", TrainingError):
+                loss = self.loss_of(self.forward(batch))
+                if batch is batches[-1]:
+                    before_last()
+                weight = factor * len(batch) / samples
+                if loss.requires_grad:
+                    (loss if weight == 1 else loss * weight).backward()
+            sums.append(loss.detach().double().reshape(()) * len(batch))
+        return sum(sums[1:], sums[0])
 
     def _call_with_dict(self, inputs: dict[str, Tensor], targets: Tensor | None, key: str) -> Any:
         extra = {} if targets is None else {key: targets}

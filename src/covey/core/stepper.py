@@ -1,0 +1,72 @@
+"""A `torch.optim` optimizer whose state goes by the parameters' names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covey.core.job import ClientOptimizer, OptimizerState
+from covey.errors import ConfigError
+
+_NUMBER = ":number"
+
+
+class Stepper:
+    """Steps some parameters, from a state that it then changes in place."""
+
+    def __init__(
+        self,
+        spec: ClientOptimizer,
+        parameters: Mapping[str, Tensor],
+        state: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        self.parameters = parameters
+        decayed = [p for name, p in parameters.items() if name not in spec.no_decay]
+        spared = [p for name, p in parameters.items() if name in spec.no_decay]
+        groups: list[dict[str, Any]] = [{"params": decayed}, {"params": spared, "weight_decay": 0.0}]
+        self._optimizer = spec.kind([group for group in groups if group["params"]], **spec.options)  # type: ignore[call-arg]
+        for key, value in (state or {}).items():
+            slot, _, name = key.partition("/")
+            if name in parameters:
+                own = self._optimizer.state[parameters[name]]
+                if slot.endswith(_NUMBER):
+                    own[slot.removesuffix(_NUMBER)] = value.item()
+                else:  # torch keeps step counts on the CPU.
+                    own[slot] = value.cpu() if slot == "step" else value.to(parameters[name].device)
+
+    def step(self, rate: float, closure: Callable[[], Any] | None = None) -> None:
+        """Take a step at this learning rate."""
+        for group in self._optimizer.param_groups:
+            group["lr"] = rate
+        self._optimizer.step(*([closure] if closure else []))
+
+    def state(self) -> OptimizerState:
+        """Return the state, without copying it."""
+        state = {}
+        for name, parameter in self.parameters.items():
+            for slot, value in self._optimizer.state.get(parameter, {}).items():
+                if isinstance(value, Tensor):
+                    state[f"{slot}/{name}"] = value
+                elif isinstance(value, int | float):
+                    kind = torch.float64 if isinstance(value, float) else None
+                    state[f"{slot}{_NUMBER}/{name}"] = torch.tensor(value, dtype=kind)
+                elif value is not None:
+                    raise ConfigError(
+                        f"client.optimizer keeps a {type(value).__name__} under {slot}, and only "
+                        "tensors and numbers can last from round to round. Use fedavg."
+                    )
+        return state
+
+
+def is_moment(key: str, value: Tensor, shape: torch.Size) -> bool:
+    """Tell whether an entry of the state has one value for each of its parameter's."""
+    slot = key.partition("/")[0]
+    return value.shape == shape and slot != "step" and not slot.endswith(_NUMBER)
+
+
+def clip_factor(norm: Tensor, limit: float) -> Tensor:
+    """Give what `torch.nn.utils.clip_grad_norm_` multiplies by."""
+    return (limit / (norm + 1e-6)).clamp(max=1.0)

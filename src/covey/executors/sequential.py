@@ -1,0 +1,154 @@
+"""The reference: one client after another, with any module and any optimizer."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from covey.core.data import Batch
+from covey.core.job import ClientOptimizer, Job, Trained
+from covey.core.network import Network
+from covey.core.seeds import seed_torch
+from covey.core.stepper import Stepper
+from covey.core.tensors import Tensors, size_in_bytes, wide
+from covey.core.updates import Updates
+from covey.errors import TrainingError, blame
+from covey.executors.workspace import Workspace
+
+GROUP_BYTES = 8 << 20
+
+
+class Sequential:
+    """Runs the user's `forward` as it is, so this is where to set a breakpoint."""
+
+    name = "sequential"
+
+    def __init__(self, network: Network, optimizer: ClientOptimizer) -> None:
+        self.network, self.optimizer = network, optimizer
+        closure = inspect.signature(optimizer.kind.step).parameters.get("closure")
+        self._needs_closure = closure is not None and closure.default is closure.empty
+        self._workspace = Workspace()
+
+    def group_size(self, model: Tensors, samples: int, batch_size: int, dense: bool) -> int:
+        return max(1, min(64, GROUP_BYTES // max(size_in_bytes(model.values()), 1)))
+
+    def train(self, job: Job) -> Trained:
+        self._workspace.begin()
+        models = {
+            name: self._workspace.take(name, start.shape, start).copy_(start)
+            for name, start in job.start.items()
+        }
+        losses, states, scales = [], [], []
+        for row, batches in self._each_client(job, models):
+            state = None if job.optimizer is None else job.optimizer[row]
+            stepper = Stepper(self.optimizer, self._parameters(job), state)
+            loss, scale = self._steps(job, row, batches, stepper)
+            losses.append(loss)
+            scales.append(scale)
+            states.append({} if state is None else dict(state) | stepper.state())
+        changes = {n: models[n].to(wide(models[n].dtype)).sub_(job.start[n]) for n in job.trained}
+        return Trained(
+            Updates(changes),
+            {name: models[name] for name in self.network.buffers if name in models},
+            torch.stack(losses),
+            None if job.optimizer is None else states,
+            None if job.loss_scale is None else torch.tensor(scales),
+        )
+
+    def gradients(self, job: Job) -> Trained:
+        buffers = {n: job.start[n].clone() for n in self.network.buffers if n in job.start}
+        losses, gradients = [], {}
+        for row, batches in self._each_client(job, {**job.start, **buffers}):
+            losses.append(self._backward(job, row, list(batches), job.loss_scale or 1.0))
+            for name, parameter in self._parameters(job).items():
+                if parameter.grad is not None:
+                    if name not in gradients:
+                        gradients[name] = parameter.new_zeros(job.start[name].shape)
+                    gradients[name][row] = parameter.grad.to_dense()
+        return Trained(Updates(gradients), buffers, torch.stack(losses))
+
+    def _parameters(self, job: Job) -> dict[str, Tensor]:
+        return {name: self.network.parameters[name] for name in job.trained}
+
+    def _each_client(self, job: Job, models: Tensors) -> Iterator[tuple[int, Iterator[Batch]]]:
+        """Bind each client's row of `models` in turn, and yield the row with its batches."""
+        network, batches = self.network, job.feed.one_by_one()
+        for row, length in enumerate(job.feed.lengths):
+            with network.lent(models, job.trained):
+                own = {name: stack[row] for name, stack in models.items()}
+                network.bind(own)
+                seed_torch(int(job.seeds[row]), network.device)
+                try:
+                    yield row, islice(batches, length)
+                finally:
+                    for parameter in self._parameters(job).values():
+                        parameter.grad = None
+                for name, tensor in own.items():
+                    if not network.tensor(name).is_set_to(tensor):  # The forward replaced it.
+                        tensor.copy_(network.tensor(name))
+
+    def _backward(self, job: Job, row: int, batches: list[Batch], scale: float) -> Tensor:
+        """Leave the step's gradient in `.grad`, and return its loss summed over the samples."""
+        parameters = self._parameters(job).values()
+        for parameter in parameters:
+            parameter.grad = None
+        summed = self.network.backward(batches, scale, job.feed.samples.ids[job.feed.clients[row]])
+        if scale != 1:
+            for parameter in parameters:
+                if parameter.grad is not None:
+                    parameter.grad /= scale
+        return summed
+
+    def _steps(
+        self, job: Job, row: int, batches: Iterator[Batch], stepper: Stepper
+    ) -> tuple[Tensor, float]:
+        scale, sums = job.loss_scale or 1.0, []
+        step: list[Batch] = []
+        found: list[Tensor] = []
+
+        def gradient() -> Tensor:
+            found.append(self._backward(job, row, step, scale))
+            return found[-1] / sum(map(len, step)) + self._add_term(job, row)
+
+        for rate in job.rates[row, : job.feed.steps[row]].tolist():
+            step, found = list(islice(batches, job.feed.accumulate)), []
+            if not self._needs_closure:
+                gradient()
+            if job.loss_scale is None or _finite(stepper.parameters):
+                with blame("client.optimizer failed", TrainingError):
+                    stepper.step(rate, gradient if self._needs_closure else None)
+            else:
+                scale /= 2
+            sums.append(found[0])
+        return torch.stack(sums).sum(), scale
+
+    def _add_term(self, job: Job, row: int) -> Tensor | float:
+        """Add the algorithm's term, and clip. Return the term's part of the loss, for L-BFGS."""
+        term, limit = job.term, self.optimizer.clip_norm
+        if not term.pull and term.shift is None and limit is None:
+            return 0.0
+        extra: Tensor | float = 0.0
+        reached = {name: p for name, p in self._parameters(job).items() if p.grad is not None}
+        for name, parameter in reached.items():
+            assert parameter.grad is not None
+            gradient = parameter.grad = parameter.grad.to_dense()
+            if term.pull:
+                away = parameter.data - job.start[name][row]
+                gradient.add_(away, alpha=term.pull)
+                extra += term.pull / 2 * away.square().sum() if self._needs_closure else 0
+            if term.shift is not None:
+                shift = term.shift[name][row]
+                gradient.add_(shift)
+                extra += (shift * parameter.data).sum() if self._needs_closure else 0
+        if limit is not None:
+            torch.nn.utils.clip_grad_norm_(reached.values(), limit)
+        return extra
+
+
+def _finite(parameters: Tensors) -> bool:
+    sums = [p.grad.sum() for p in parameters.values() if p.grad is not None]
+    return not sums or bool(torch.stack(sums).isfinite().all())

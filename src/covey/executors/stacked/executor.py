@@ -1,0 +1,166 @@
+"""The stacked executor, which hands to the sequential one whatever it can't be sure of."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+
+from covey.core.data import Batch
+from covey.core.job import ClientOptimizer, Job, Trained
+from covey.core.network import Network
+from covey.core.tensors import Tensors
+from covey.errors import CoveyError
+from covey.executors.kernels.products import Products
+from covey.executors.sequential import Sequential
+from covey.executors.stacked import probe, weights
+from covey.executors.stacked.flat import Rule
+from covey.executors.stacked.program import Program
+from covey.executors.stacked.stack import Stack, Tools
+from covey.executors.stacked.trace import Unstackable, record
+from covey.executors.workspace import Workspace
+
+log = logging.getLogger("covey")
+
+CPU_GROUP_BYTES = 16 << 20
+"""About what a core can count on in the last cache level."""
+MAX_GROUP = 1024
+MAX_PROGRAMS = 1024
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    """Make any failure a reason not to stack: if the model is at fault, it will fail again."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            yield
+    except (Unstackable, CoveyError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        line = str(error).strip().partition("\n")[0][:120]
+        raise Unstackable(f"an operation has no stacked form ({line})") from error
+
+
+class Stacked:
+    """Trains a group of clients in one pass. `samples` are a few to probe with."""
+
+    name = "stacked"
+
+    def __init__(self, network: Network, optimizer: ClientOptimizer, samples: Batch) -> None:
+        if {network.parameters[name].dtype for name in network.trainable} not in (
+            {torch.float32},
+            {torch.float64},
+        ):
+            raise Unstackable("its trained parameters are not all fp32 or all fp64")
+        self.network, self._samples = network, samples
+        self._reference = Sequential(network, optimizer)
+        self._tools = Tools(network, Rule.of(optimizer), Workspace(), Products(), self._program)
+        self._programs: dict[Hashable, Program] = {}
+        self._paddable: dict[Hashable, Hashable] = {}
+        """For each share that has passed the probe: the outline of the program that may pad."""
+        self._refused: set[Hashable] = set()
+        self._sketch: Program | None = None
+
+    def _program(self, job: Job, batch: Batch) -> Program:
+        network = self.network
+        key = (job.share, network.precision, *((t.shape, t.dtype) for t in batch.tensors()))
+        if key not in self._programs:
+            if len(self._programs) >= MAX_PROGRAMS:
+                self._programs.clear()
+            gpus = [network.device] if network.device.type == "cuda" else []
+            # Whether a program is new or cached must not show in the dropout masks.
+            with network.lent(job.start, job.trained), torch.random.fork_rng(gpus):
+                network.bind({name: stack[0].clone() for name, stack in job.start.items()})
+                trace = record(network, batch.map(torch.Tensor.clone), job.start)
+            self._programs[key] = Program(trace, job.start, on_cpu=not gpus)
+        return self._programs[key]
+
+    def sketch(self, job: Job) -> Program:
+        """Trace the model on the probe's width, and size the groups from now on by that."""
+        with _refusing():
+            self._sketch = self._program(job, self._samples.map(lambda t: t[: probe.WIDTH]))
+        return self._sketch
+
+    def check(self, job: Job) -> None:
+        """Raise `Unstackable` unless this share of the model passes the probe."""
+        if job.share in self._paddable:
+            return
+        with _refusing():
+            program = self._program(job, self._samples.map(lambda t: t[: probe.WIDTH]))
+            mixes = any(op.name == "batch_norm" for op in program.trace.ops)
+            if len(program.trace.results) == 2 and not mixes and not self._fault(job, padded=True):
+                self._paddable[job.share] = program.outline
+            elif fault := self._fault(job, padded=False):
+                raise Unstackable(f"a probe disagreed with the sequential executor on {fault}")
+            else:
+                self._paddable[job.share] = None
+
+    def _fault(self, job: Job, padded: bool) -> str | None:
+        def stacked(trial: Job) -> Trained:
+            return Stack(trial, self._tools, lambda _: padded, only_gradients=True).run()
+
+        fault, network, precision = None, self.network, self.network.precision
+        for attempt in range(2):
+            trial = probe.made_up(job, self._samples, (4, 3, 1) if padded else (4, 4, 3), attempt)
+            try:
+                for network.precision in dict.fromkeys([precision, torch.float32]):  # noqa: B020
+                    stacked(trial)  # This traces, which must see the random layers as they are.
+                ours = probe.outcome(stacked, trial)
+                if padded:
+                    again = probe.outcome(stacked, probe.other_padding(trial))
+                    if probe.difference(again, ours, exact=True):
+                        return "the padding"
+                fault = probe.difference(ours, probe.outcome(self._reference.gradients, trial))
+            except CoveyError as error:
+                return f"a small batch ({error})"
+            finally:
+                network.precision = precision
+            if fault is None:
+                break
+        return fault
+
+    def group_size(self, model: Tensors, samples: int, batch_size: int, dense: bool) -> int:
+        assert self._sketch is not None
+        trace, rule = self._sketch.trace, self._tools.rule
+        made = (trace.shapes[index].numel() for op in trace.ops for index in op.outputs)
+        values = sum(made) * batch_size // probe.WIDTH // 2
+        for name, tensor in model.items():
+            if name not in self._sketch.linear or not rule.fusable:
+                values += tensor.numel() * (3 + len(rule.slots))
+                continue
+            rows = self._sketch.linear[name] * samples // probe.WIDTH
+            low_rank = weights.low_rank_pays(tensor.shape, rows, dense) and not dense
+            values += rows * sum(tensor.shape) if low_rank else tensor.numel()
+        budget = CPU_GROUP_BYTES * torch.get_num_threads()
+        if self.network.device.type == "cuda":
+            budget = torch.cuda.mem_get_info(self.network.device)[0] // 16
+        return max(2, min(MAX_GROUP, budget // (4 * values)))
+
+    def train(self, job: Job) -> Trained:
+        return self._run(job, False, self._reference.train)
+
+    def gradients(self, job: Job) -> Trained:
+        return self._run(job, True, self._reference.gradients)
+
+    def _may_pad(self, share: Hashable, program: Program) -> bool:
+        return program.outline == self._paddable[share]
+
+    def _run(self, job: Job, only_gradients: bool, otherwise: Callable[[Job], Trained]) -> Trained:
+        try:
+            if job.share not in self._refused:
+                self.check(job)
+                with _refusing():
+                    may_pad = partial(self._may_pad, job.share)
+                    return Stack(job, self._tools, may_pad, only_gradients).run()
+        except Unstackable as reason:
+            if job.share not in self._paddable:
+                self._refused.add(job.share)
+            trained = otherwise(job)  # If this fails too, its error is the one to read.
+            log.warning("Some clients ran one at a time, since %s.", reason)
+            return trained
+        return otherwise(job)

@@ -1,0 +1,166 @@
+"""SGD and Adam for many clients, on all their parameters as one [clients, values] matrix."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covey.core.job import ClientOptimizer, Job, OptimizerState
+from covey.core.stepper import clip_factor
+from covey.core.tensors import Tensors
+from covey.executors.stacked.trace import Unstackable
+from covey.executors.stacked.weights import Rate
+from covey.executors.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The settings of `torch.optim.SGD`, `Adam` or `AdamW`, with their defaults filled in."""
+
+    spec: ClientOptimizer
+    options: dict[str, Any]
+
+    @classmethod
+    def of(cls, spec: ClientOptimizer) -> Rule:
+        """Refuse any other optimizer."""
+        if spec.kind not in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
+            raise Unstackable(f"only SGD, Adam and AdamW are stacked, not {spec.kind.__name__}")
+        defaults = inspect.signature(spec.kind).parameters
+        options = {name: entry.default for name, entry in defaults.items()} | dict(spec.options)
+        for option in ("dampening", "amsgrad", "maximize", "differentiable"):
+            if options.get(option):
+                raise Unstackable(f"the optimizer's {option} is not stacked")
+        options.setdefault("decoupled_weight_decay", spec.kind is torch.optim.AdamW)
+        return cls(spec, options)
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        """The moments that it keeps, by torch's names."""
+        if self.spec.kind is torch.optim.SGD:
+            return ("momentum_buffer",) if self.options["momentum"] else ()
+        return ("exp_avg", "exp_avg_sq")
+
+    @property
+    def fusable(self) -> bool:
+        """Whether a step needs no more of a gradient than to add it."""
+        return not self.slots and self.spec.clip_norm is None
+
+    def decay(self, name: str) -> float:
+        """Give a parameter's weight decay."""
+        return 0.0 if name in self.spec.no_decay else float(self.options["weight_decay"])
+
+
+def _add(target: Tensor, source: Tensor, factor: Rate) -> None:
+    if isinstance(factor, float):
+        target.add_(source, alpha=factor)
+    else:
+        target.addcmul_(source, factor)
+
+
+class Flat:
+    """The parameters whose gradients are written out."""
+
+    def __init__(self, job: Job, names: Sequence[str], rule: Rule, workspace: Workspace) -> None:
+        self.names, self._rule, self._job = names, rule, job
+        self._sizes = [job.start[name][0].numel() for name in names]
+        like, shape = job.start[job.trained[0]], (len(job.feed), sum(self._sizes))
+        self.start = self._joined(job.start, workspace.take("start", shape, like))
+        self.values = workspace.take("values", shape, like).copy_(self.start)
+        self.gradient = workspace.take("gradient", shape, like)
+        self._shift = None
+        if job.term.shift is not None:
+            self._shift = self._joined(job.term.shift, workspace.take("shift", shape, like))
+        decays = [rule.decay(name) for name in names]
+        self._decay: Rate = max(decays, default=0.0)
+        if len(set(decays)) > 1:
+            self._decay = self._each_value(like.new_tensor([decays]))
+        self._moments = [workspace.take(slot, shape, like).zero_() for slot in rule.slots]
+        self._steps = torch.zeros(shape[0], 1, dtype=torch.float64, device=like.device)
+        if job.optimizer and any(job.optimizer) and names:
+            self._restore(job.optimizer)
+
+    def _joined(self, tensors: Tensors, memory: Tensor) -> Tensor:
+        for name, part in self.parts(memory).items():
+            part.copy_(tensors[name])
+        return memory
+
+    def _each_value(self, by_parameter: Tensor) -> Tensor:
+        pairs = zip(by_parameter.split(1, 1), self._sizes, strict=True)
+        return torch.cat([column.expand(-1, size) for column, size in pairs], 1)
+
+    def parts(self, matrix: Tensor) -> dict[str, Tensor]:
+        """Return views of a matrix as the parameters, each with its client axis."""
+        columns = zip(self.names, matrix.split(self._sizes, 1) if self.names else (), strict=True)
+        return {n: part.view(len(matrix), *self._job.start[n].shape[1:]) for n, part in columns}
+
+    def _restore(self, states: Sequence[OptimizerState]) -> None:
+        for slot, moment in zip(self._rule.slots, self._moments, strict=True):
+            for name, part in self.parts(moment).items():
+                for row, state in enumerate(states):
+                    if (saved := state.get(f"{slot}/{name}")) is not None:
+                        part[row] = saved
+        steps = [[float(state.get(f"step/{name}", 0)) for name in self.names] for state in states]
+        alike = all(len(set(row)) == 1 for row in steps)
+        self._steps = self._steps.new_tensor([row[:1] if alike else row for row in steps])
+
+    def states(self) -> list[OptimizerState]:
+        """Return each client's state, as `torch.optim` would have it."""
+        states = [dict(state) for state in self._job.optimizer or ()]
+        steps = self._steps.float().cpu().expand(-1, len(self.names)) if self._is_adam else None
+        for row, state in enumerate(states):
+            for slot, moment in zip(self._rule.slots, self._moments, strict=True):
+                for name, part in self.parts(moment[row : row + 1].clone()).items():
+                    state[f"{slot}/{name}"] = part[0]
+            if steps is not None:
+                state.update(zip((f"step/{n}" for n in self.names), steps[row].clone(), strict=True))
+        return states
+
+    @property
+    def _is_adam(self) -> bool:
+        return len(self._moments) == 2
+
+    def step(self, active: int, rate: Rate, allowed: Tensor | None = None) -> None:
+        """Step the first clients along `gradient`. Those whose flag is unset stay as they are."""
+        values, gradient = self.values[:active], self.gradient[:active]
+        state = [values, self._steps[:active], *(moment[:active] for moment in self._moments)]
+        before = [] if allowed is None else [tensor.clone() for tensor in state]
+        if pull := self._job.term.pull:
+            gradient.add_(values - self.start[:active], alpha=pull)
+        if self._shift is not None:
+            gradient += self._shift[:active]
+        if (limit := self._rule.spec.clip_norm) is not None:
+            gradient *= clip_factor(torch.linalg.vector_norm(gradient, dim=1, keepdim=True), limit)
+        if isinstance(self._decay, Tensor) or self._decay:
+            if self._rule.options["decoupled_weight_decay"]:
+                values *= 1 - rate * self._decay
+            else:
+                _add(gradient, values, self._decay)
+        if self._is_adam:
+            self._adam(gradient, rate, *state)
+        else:
+            if momentum := self._rule.options["momentum"]:
+                velocity = torch.add(gradient, state[2], alpha=momentum, out=state[2])
+                nesterov = self._rule.options["nesterov"]
+                gradient = gradient.add_(velocity, alpha=momentum) if nesterov else velocity
+            _add(values, gradient, -rate)
+        if allowed is not None:
+            for tensor, old in zip(state, before, strict=True):
+                torch.where(allowed[:, None], tensor, old, out=tensor)
+
+    def _adam(self, gradient: Tensor, rate: Rate, *state: Tensor) -> None:
+        values, steps, mean, square = state
+        (beta1, beta2), eps = self._rule.options["betas"], self._rule.options["eps"]
+        steps += 1
+        mean.lerp_(gradient, 1 - beta1)
+        square.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+        root = (1 - beta2**steps).sqrt()
+        floor, size = (t.to(values.dtype) for t in (eps * root, -rate * root / (1 - beta1**steps)))
+        if steps.shape[1] > 1:
+            floor, size = self._each_value(floor), self._each_value(size)
+        torch.sqrt(square, out=gradient).add_(floor)
+        values.addcmul_(torch.div(mean, gradient, out=gradient), size)

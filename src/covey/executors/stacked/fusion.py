@@ -1,0 +1,122 @@
+"""Finds the calls of a trace that one kernel can do together."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from covey.executors.kernels.pooled_conv import PooledConv, kernel_for
+from covey.executors.stacked.trace import Op, Ref, Trace
+
+_CONV = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+_POOL = ("input", "kernel_size", "stride", "padding", "dilation", "ceil_mode", "return_indices")
+
+
+@dataclass(frozen=True)
+class Fused:
+    """Takes the place of several calls. Like a twin, it takes tensors with a client axis."""
+
+    call: Callable[..., Tensor]
+
+    def __call__(self, *tensors: Tensor | None) -> Tensor:
+        return self.call(*tensors)
+
+
+def users(trace: Trace) -> dict[int, list[Op]]:
+    """List the calls that take each tensor."""
+    found = defaultdict(list)
+    for op in trace.ops:
+        for index in op.inputs:
+            found[index].append(op)
+    return found
+
+
+def linear_weights(trace: Trace) -> dict[str, int]:
+    """Find the weights that only linear layers use, and count the rows that each multiplies."""
+    used, found = users(trace), {}
+    for index, name in trace.named.items():
+        calls = used.get(index, [])
+        plain = all(
+            op.function is functional.linear
+            and op.with_grad
+            and op.args[1:2] == (Ref(index),)
+            and op.inputs.count(index) == 1
+            and all(len(trace.shapes[bias]) == 1 for bias in op.inputs[2:])
+            for op in calls
+        )
+        if calls and plain and name in trace.reached and len(trace.shapes[index]) == 2:
+            found[name] = sum(trace.shapes[op.inputs[0]][:-1].numel() for op in calls)
+    return found
+
+
+def _pair(value: Any) -> tuple[Any, ...]:
+    values = tuple(value) if isinstance(value, tuple | list) else (value,)
+    return values * 2 if len(values) == 1 else values
+
+
+def _is_halving_pool(op: Op) -> bool:
+    given = dict(zip(_POOL, op.args, strict=False)) | op.kwargs
+    return (
+        op.name == "max_pool2d"
+        and _pair(given["kernel_size"]) == _pair(given.get("stride") or 2) == (2, 2)
+        and _pair(given.get("padding", 0)) == (0, 0)
+        and _pair(given.get("dilation", 1)) == (1, 1)
+        and not given.get("ceil_mode")
+        and len(op.outputs) == 1
+    )
+
+
+def fuse_pooled_convolutions(trace: Trace, own: Collection[str]) -> list[Op]:
+    """Return the calls, with each convolution, max-pool and ReLU that follow one another as one."""
+    used, ops = users(trace), []
+    absorbed: set[int] = set()
+    for op in trace.ops:
+        if id(op) in absorbed:
+            continue
+        chain = [op]
+        while op.function is functional.conv2d and len(chain) < 3:
+            output = chain[-1].outputs[0]
+            after = used.get(output, [])
+            if len(after) != 1 or output in trace.results or not after[0].with_grad:
+                break
+            second_pool = any(map(_is_halving_pool, chain)) and _is_halving_pool(after[0])
+            if second_pool or not (after[0].name in ("relu", "relu_") or _is_halving_pool(after[0])):
+                break
+            chain.append(after[0])
+        fused = _pooled(trace, chain, own) if any(map(_is_halving_pool, chain)) else None
+        absorbed.update(map(id, chain) if fused else ())
+        ops.append(fused or op)
+    return ops
+
+
+def _pooled(trace: Trace, chain: list[Op], own: Collection[str]) -> Op | None:
+    given = dict(zip(_CONV, chain[0].args, strict=False)) | chain[0].kwargs
+    x, weight, padding = given["input"], given["weight"], _pair(given.get("padding", 0))
+    simple = (
+        _pair(given.get("stride", 1)) == _pair(given.get("dilation", 1)) == (1, 1)
+        and given.get("groups", 1) == 1
+        and not isinstance(padding[0], str)
+        and len(trace.shapes[x.index]) == 4
+        and trace.dtypes[chain[0].outputs[0]] == torch.float32
+        and trace.named.get(weight.index) in own
+    )
+    if not simple:
+        return None
+    channels, height, width = trace.shapes[x.index][1:]
+    image = (channels, height + 2 * padding[0], width + 2 * padding[1])
+    kernel = kernel_for(image, trace.shapes[weight.index], relu=len(chain) == 3)
+
+    def call(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        x = x.permute(0, 1, 3, 4, 2)
+        if any(padding):
+            x = functional.pad(x, (0, 0, padding[1], padding[1], padding[0], padding[0]))
+        y: Tensor = PooledConv.apply(x, weight, bias, kernel)
+        return y.permute(0, 1, 4, 2, 3)
+
+    return kernel and Op(Fused(call), (x, weight, given.get("bias")), {}, chain[-1].outputs)

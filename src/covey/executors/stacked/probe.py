@@ -1,0 +1,105 @@
+"""Checks the stacked gradients against the sequential executor's, on three made-up clients."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from covey.core.data import Batch, Request
+from covey.core.feed import Feed
+from covey.core.job import GradientTerm, Job, Trained
+from covey.core.seeds import Seeds
+from covey.core.tensors import repeated, upload
+from covey.executors.stacked.trace import name_of
+
+CLIENTS, WIDTH = 3, 4
+SAMPLES = CLIENTS * WIDTH
+_DRAWS = {"rand": 0.75, "rand_like": 0.75, "uniform_": 0.75, "bernoulli": 1, "bernoulli_": 1}
+_DRAWS |= {"randn": 0.5, "randn_like": 0.5, "normal_": 0.5}
+
+
+@dataclass(frozen=True)
+class _Fixed:
+    """Every client has the same few samples."""
+
+    batch: Batch
+    ids = ("probe",) * CLIENTS
+    sizes = np.full(CLIENTS, SAMPLES)
+    by_client = stackable = True
+
+    def read(self, requests: Iterable[Request]) -> Iterator[Batch]:
+        for request in requests:
+            rows = upload(request.positions % len(self.batch), self.batch.tensors()[0].device)
+            yield self.batch.rebuilt(tensor[rows] for tensor in self.batch.tensors())
+
+
+class Calm(TorchFunctionMode):
+    """Takes the chance out of random layers, which the two executors draw for differently."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = name_of(func), kwargs or {}
+        if "dropout" in name:
+            return args[0]
+        if name == "scaled_dot_product_attention":
+            args = (*args[:4], 0.0, *args[5:]) if len(args) > 4 else args
+            kwargs = {key: value for key, value in kwargs.items() if key != "dropout_p"}
+        if name == "multi_head_attention_forward":
+            kwargs = kwargs | {"training": False}
+        result = func(*args, **kwargs)
+        return result.fill_(_DRAWS[name]) if name in _DRAWS else result
+
+
+def made_up(job: Job, samples: Batch, counts: tuple[int, ...], attempt: int) -> Job:
+    """Return a job like this one, with unequal batches and with weights that differ.
+
+    The weights are jolted, since a branch that starts at zero would hide what it does.
+    """
+    seeds, start = Seeds(attempt), repeated({n: t[0] for n, t in job.start.items()}, CLIENTS)
+    for name in job.trained:
+        size = start[name][0].square().mean().sqrt()
+        noise = seeds.normal(start[name], "probe", name)
+        start[name] = start[name] + 0.1 * torch.where(size > 0, size, 0.3) * noise
+    zeros = np.zeros((CLIENTS, 1), np.int64)
+    positions = np.arange(SAMPLES).reshape(CLIENTS, 1, WIDTH)
+    feed = Feed(_Fixed(samples), np.arange(CLIENTS), np.array(counts)[:, None], positions, zeros, zeros)
+    trained, rates = job.trained, np.ones((CLIENTS, 1))
+    return Job(feed, start, trained, rates, zeros[:, 0], GradientTerm(), share=job.share, dense=True)
+
+
+def other_padding(job: Job) -> Job:
+    """Return the job with other samples in the places that don't count."""
+    feed = job.feed
+    real = np.arange(WIDTH) < feed.counts[..., None]
+    positions = np.where(real, feed.positions, (feed.positions + WIDTH + 1) % SAMPLES)
+    return replace(job, feed=replace(feed, positions=positions))
+
+
+def outcome(run: Callable[[Job], Trained], job: Job) -> dict[str, Tensor]:
+    """Run a job without chance, and copy out all that it gave."""
+    with Calm():
+        trained = run(job)
+    found = {f"the gradient of {name}": value for name, value in trained.update.items()}
+    found |= {**trained.buffers, "the loss": trained.loss}
+    return {name: value.double().nan_to_num(0, 0, 0).clone() for name, value in found.items()}
+
+
+def difference(ours: dict[str, Tensor], truth: dict[str, Tensor], exact: bool = False) -> str | None:
+    """Name a result that differs by more than rounding, which can also flip a ReLU."""
+    if ours.keys() != truth.keys():
+        return min(ours.keys() ^ truth.keys())
+    gradients = [value.norm() for name, value in truth.items() if name.startswith("the gradient")]
+    floor = 1e-5 * float(torch.stack(gradients).norm())
+    for name, value in truth.items():
+        tolerance = 1e-7 if exact else 5e-3 if name.startswith("the gradient") else 1e-4
+        allowed = tolerance * float(value.norm()) + (0 if exact else floor + 1e-7)
+        if float((ours[name] - value).norm()) > allowed:
+            return name
+    return None

@@ -1,0 +1,227 @@
+"""Records the torch calls of a forward pass, and refuses one that a replay would get wrong."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.overrides import TorchFunctionMode
+
+from covey.core.data import Batch
+from covey.core.losses import Separable
+from covey.core.network import Network
+
+# What may be read from a tensor, since it is the same at every step.
+_METADATA = frozenset(
+    "size dim ndim ndimension shape numel nelement __len__ dtype device layout is_cuda is_cpu "
+    "is_meta is_mps is_xpu is_nested is_sparse is_quantized is_floating_point is_complex "
+    "element_size requires_grad get_device type is_contiguous __hash__".split()
+)
+_UNREPLAYABLE = frozenset("register_hook retain_grad backward grad requires_grad_ __set__".split())
+
+
+class Unstackable(Exception):
+    """The reason why a model must run one client at a time."""
+
+
+@dataclass(frozen=True)
+class Ref:
+    """Stands for a tensor of the trace."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Op:
+    """One call. Its tensors are `Ref`s."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    outputs: tuple[int, ...]
+    with_grad: bool = True
+    random: bool = False
+
+    @property
+    def name(self) -> str:
+        return name_of(self.function)
+
+    @property
+    def inputs(self) -> list[int]:
+        return [ref.index for ref in leaves((self.args, self.kwargs), Ref)]
+
+
+@dataclass
+class Trace:
+    """The calls, and where their tensors come from. Tensors are numbered as they appear."""
+
+    ops: list[Op] = field(default_factory=list)
+    shapes: list[torch.Size] = field(default_factory=list)
+    dtypes: list[torch.dtype] = field(default_factory=list)
+    inputs: list[int] = field(default_factory=list)
+    """The batch's tensors."""
+    named: dict[int, str] = field(default_factory=dict)
+    """Parameters and buffers."""
+    constants: dict[int, Tensor] = field(default_factory=dict)
+    results: tuple[int, ...] = ()
+    """The output and the targets, for a loss that is separable. Otherwise the loss."""
+    reached: frozenset[str] = frozenset()
+    """The parameters that get a gradient."""
+
+
+def name_of(function: Any) -> str:
+    """Name a torch function, a tensor's method or its property."""
+    name = getattr(function, "__name__", "")
+    return str(function.__self__.__name__ if name == "__get__" else name)
+
+
+def leaves(tree: Any, kind: type) -> Iterator[Any]:
+    """Yield the values of one kind from nested arguments."""
+    if isinstance(tree, kind):
+        yield tree
+    elif isinstance(tree, tuple | list | dict):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from leaves(item, kind)
+    elif isinstance(tree, slice):
+        yield from leaves((tree.start, tree.stop, tree.step), kind)
+
+
+def swapped(tree: Any, kind: type, swap: Callable[[Any], Any]) -> Any:
+    """Copy nested arguments, with the values of one kind replaced."""
+    if isinstance(tree, kind):
+        return swap(tree)
+    if type(tree) in (tuple, list):
+        return type(tree)([swapped(item, kind, swap) for item in tree])
+    if type(tree) is dict:
+        return {key: swapped(item, kind, swap) for key, item in tree.items()}
+    if type(tree) is slice:
+        return slice(*swapped((tree.start, tree.stop, tree.step), kind, swap))
+    return tree
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.trace, self.device = Trace(), device
+        self.refusal: str | None = None
+        self.autocast: bool | None = None
+        self.varying: set[int] = set()
+        self.tensors: list[Tensor] = []  # Kept alive, so that no id is used twice.
+        self._numbers: dict[int, int] = {}
+
+    def add(self, tensor: Tensor, varying: bool) -> int:
+        number = self._numbers[id(tensor)] = len(self.tensors)
+        self.tensors.append(tensor)
+        self.trace.shapes.append(tensor.shape)
+        self.trace.dtypes.append(tensor.dtype)
+        if varying:
+            self.varying.add(number)
+        return number
+
+    def ref(self, tensor: Tensor) -> Ref:
+        number = self._numbers.get(id(tensor))
+        unseen = number is None and tensor.requires_grad
+        if number is None:
+            number = self.add(tensor, varying=False)
+            self.trace.constants[number] = tensor
+        if unseen or isinstance(tensor.grad_fn, BackwardCFunction):
+            self.refuse("it has its own backward pass, a backward hook or an unregistered weight")
+        return Ref(number)
+
+    def refuse(self, reason: str) -> None:
+        self.refusal = self.refusal or reason  # Not raised, since the model might catch it.
+
+    def _draws(self) -> Tensor:
+        state = torch.get_rng_state()
+        on_gpu = self.device.type == "cuda"
+        return torch.cat([state, torch.cuda.get_rng_state(self.device)]) if on_gpu else state
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = name_of(func), kwargs or {}
+        call = swapped((args, kwargs), Tensor, self.ref)
+        inputs = [ref.index for ref in leaves(call, Ref)]
+        versions, before = [self.tensors[i]._version for i in inputs], self._draws()
+        result = func(*args, **kwargs)
+        drew = not torch.equal(before, self._draws())
+        varying = drew or not self.varying.isdisjoint(inputs)
+        written = [i for i, v in zip(inputs, versions, strict=True) if self.tensors[i]._version != v]
+        outputs = list(leaves(result, Tensor))
+        if name in _UNREPLAYABLE or any(isinstance(v, torch.Generator) for v in kwargs.values()):
+            self.refuse(f"its forward calls {name} in a way that can't be replayed")
+        if not outputs and not written:
+            if varying and name not in _METADATA:
+                self.refuse(f"its forward depends on a tensor's values (through {name})")
+            return result
+        if varying:
+            self.varying.update(written)
+        if not self.trace.constants.keys().isdisjoint(written):
+            self.refuse("its forward writes to a tensor that is not a buffer")
+        if torch.is_autocast_enabled(self.device.type) != self.autocast:
+            self.refuse("its forward switches autocast itself")
+        numbers = tuple(self.add(tensor, varying) for tensor in outputs)
+        self.trace.ops.append(Op(func, *call, numbers, torch.is_grad_enabled(), drew))
+        return result
+
+
+def _python_state(module: nn.Module) -> list[object]:
+    """What a forward pass could change that is no tensor of the trace."""
+
+    def mark(value: object) -> object:
+        if isinstance(value, dict):
+            return [id(item) for item in value.values()]
+        if isinstance(value, list | set):
+            return len(value)
+        return value if isinstance(value, int | str) else id(value)
+
+    draws = np.random.get_state()
+    state: list[object] = [random.getstate(), draws[1].tobytes(), draws[2]]  # type: ignore[index]
+    for layer in module.modules():
+        for value in vars(layer).values():
+            if isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
+                raise Unstackable("it has a random generator of its own")
+            state.append(mark(value))
+    return state
+
+
+def record(network: Network, batch: Batch, own: Collection[str]) -> Trace:
+    """Trace the network on one client's batch. `own` names the tensors that each client has."""
+    recorder = _Recorder(network.device)
+    recorder.autocast, trace = network.precision != torch.float32, recorder.trace
+    trace.inputs = [recorder.add(tensor, varying=True) for tensor in batch.tensors()]
+    bound = {**network.tensors([*network.buffers, *network.scratch]), **network.parameters}
+    changing = {*own, *network.trainable, *network.buffers}
+    for name, tensor in bound.items():
+        trace.named[recorder.add(tensor, varying=name in changing)] = name
+    versions = {name: tensor._version for name, tensor in bound.items()}
+    before = _python_state(network.module)
+
+    with network.autocast(), recorder:
+        output = network.forward(batch)
+        separable = isinstance(network.loss, Separable) and output.loss is None
+        results = [output.values, output.targets] if separable else [network.loss_of(output)]
+    trace.results = tuple(recorder.ref(tensor).index for tensor in results)
+
+    if any(parameter._backward_hooks for parameter in network.parameters.values()):
+        recorder.refuse("a parameter has a gradient hook")
+    for name, tensor in bound.items():
+        if tensor._version != versions[name] and name not in network.buffers:
+            recorder.refuse(f"its forward writes to {name}")
+    if _python_state(network.module) != before:
+        recorder.refuse("its forward changes an attribute, or draws from Python's or NumPy's random")
+    if recorder.refusal:
+        raise Unstackable(recorder.refusal)
+
+    trained = {name: p for name, p in network.parameters.items() if p.requires_grad}
+    found = torch.autograd.grad(network.loss_of(output), list(trained.values()), allow_unused=True)
+    if any(gradient is not None and gradient.is_sparse for gradient in found):
+        raise Unstackable("it has sparse gradients")
+    trace.reached = frozenset(n for n, g in zip(trained, found, strict=True) if g is not None)
+    return trace

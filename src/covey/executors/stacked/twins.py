@@ -1,0 +1,171 @@
+"""Versions of torch's functions for tensors with a client axis, where `vmap` is slow or wrong.
+
+Each has the signature of its original. Every tensor argument has the client axis, with stride 0
+if all clients share it. A twin returns `NotImplemented` to leave a call to `vmap`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from covey.executors.stacked.weights import Linear
+
+# These work on the client axis as on any other.
+POINTWISE = frozenset(
+    "relu relu_ relu6 gelu silu elu leaky_relu hardtanh hardswish mish softplus tanh sigmoid exp "
+    "log sqrt rsqrt abs neg square pow add add_ sub sub_ mul mul_ div div_ dropout __add__ "
+    "__radd__ __iadd__ __sub__ __rsub__ __mul__ __rmul__ __imul__ __truediv__ __pow__".split()
+)
+
+
+def _shared(*tensors: Tensor | None) -> bool:
+    return all(t is None or (t.stride(0) == 0 and not t.requires_grad) for t in tensors)
+
+
+def _first(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor[0]
+
+
+def _joined(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.flatten(0, 1)
+
+
+def _as_channels(x: Tensor) -> Tensor:
+    """[clients, batch, channels, ...] -> [batch, clients × channels, ...], channels last."""
+    folded = x.transpose(0, 1).flatten(1, 2)
+    return folded.contiguous(memory_format=torch.channels_last) if folded.dim() == 4 else folded
+
+
+def _as_clients(folded: Tensor, clients: int) -> Tensor:
+    return folded.unflatten(1, (clients, -1)).transpose(0, 1)
+
+
+def linear(input: Tensor, weight: Tensor | Linear, bias: Tensor | None = None) -> Any:
+    if isinstance(weight, Tensor):
+        if weight.dim() != 3 or (bias is not None and bias.dim() != 2):
+            return NotImplemented
+        if _shared(weight, bias):
+            return functional.linear(input, weight[0], _first(bias))
+    x = input if input.dim() == 3 else input.reshape(len(input), -1, input.shape[-1])
+    if isinstance(weight, Linear):
+        y = weight(x, bias)
+    else:
+        y = x.bmm(weight.mT) if bias is None else bias[:, None].baddbmm(x, weight.mT)
+    return y if input.dim() == 3 else y.view(*input.shape[:-1], -1)
+
+
+def _convolution(
+    original: Callable[..., Tensor],
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Any:
+    if input.dim() != weight.dim() or _shared(weight):
+        return NotImplemented
+    how = (stride, padding, dilation, groups * len(input))
+    return _as_clients(original(_as_channels(input), _joined(weight), _joined(bias), *how), len(input))
+
+
+def _by_channel(original: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if input.dim() != 5:
+        return NotImplemented
+    return _as_clients(original(_as_channels(input), *args, **kwargs), len(input))
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    # These must be views, since they are updated in place.
+    mean, variance = (None if t is None else t.view(-1) for t in (running_mean, running_var))
+    affine = (_joined(weight), _joined(bias))
+    y = functional.batch_norm(_as_channels(input), mean, variance, *affine, training, momentum, eps)
+    return _as_clients(y, len(input))
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    groups = num_groups * len(input)
+    y = functional.group_norm(_as_channels(input), groups, _joined(weight), _joined(bias), eps)
+    return _as_clients(y, len(input))
+
+
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    if max_norm is not None or scale_grad_by_freq:
+        raise ValueError("an embedding with max_norm or scale_grad_by_freq")
+    if _shared(weight):
+        return functional.embedding(input, weight[0])
+    # Unlike offsets into one long table, gather can't stray into another client's rows.
+    index = input.reshape(len(input), -1, 1).long()
+    rows = weight.gather(1, index.expand(-1, -1, weight.shape[2]))
+    if padding_idx is not None:
+        rows = torch.where(index == padding_idx % weight.shape[1], rows.detach(), rows)
+    return rows.view(*input.shape, -1)
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if query.dim() < 4 or not query.shape[:2] == key.shape[:2] == value.shape[:2]:
+        return NotImplemented
+    if attn_mask is not None:
+        while attn_mask.dim() < query.dim():
+            attn_mask = attn_mask.unsqueeze(1)
+        attn_mask = attn_mask.expand(*query.shape[:2], *attn_mask.shape[2:]).flatten(0, 1)
+    parts = (part.flatten(0, 1) for part in (query, key, value))
+    y = functional.scaled_dot_product_attention(*parts, attn_mask, *args, **kwargs)  # type: ignore[call-arg,arg-type]
+    return y.unflatten(0, query.shape[:2])
+
+
+def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Any:
+    if input.dim() == 1:
+        return NotImplemented
+    return input.flatten(start_dim + (start_dim >= 0), end_dim + (end_dim >= 0))
+
+
+_POOLS = (functional.max_pool2d, functional.avg_pool2d, functional.adaptive_avg_pool2d)
+TWINS: dict[Any, Callable[..., Any]] = {
+    functional.linear: linear,
+    functional.batch_norm: batch_norm,
+    functional.group_norm: group_norm,
+    functional.embedding: embedding,
+    functional.scaled_dot_product_attention: attention,
+    torch.flatten: flatten,
+    Tensor.flatten: flatten,
+    **{f: partial(_convolution, f) for f in (functional.conv1d, functional.conv2d)},
+    **{f: partial(_by_channel, f) for f in _POOLS},
+}

@@ -81,7 +81,7 @@ class Shares(Protocol):
         """Return the context within which the module's forward applies those scales."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Whole:
     """Everyone holds everything."""
 

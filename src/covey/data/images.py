@@ -15,7 +15,8 @@ from torch import Tensor
 
 from covey.config.data import ImageFolder, Normalize
 from covey.core.seeds import Seeds
-from covey.data.files import existing, number_classes, visible
+from covey.core.files import existing
+from covey.data.files import number_classes, visible
 from covey.data.lazy import LazyRows, Reader
 from covey.data.rows import Clients, Loaded
 from covey.errors import ConfigError

@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from covey.config.data import Leaf
 from covey.core.data import Batch
 from covey.data import leaf_files
-from covey.data.files import GIB, as_number, decode, number_classes, read_bytes
+from covey.core.files import GIB, decode, read_bytes
+from covey.data.files import as_number, number_classes
 from covey.data.leaf_files import User
 from covey.data.rows import Clients, Loaded, TensorRows, tokens
 from covey.errors import ConfigError

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from covey.data.files import GIB, decode, existing, files_of, read_bytes
+from covey.core.files import GIB, decode, existing, read_bytes
+from covey.data.files import files_of
 from covey.errors import ConfigError, needs
 
 log = logging.getLogger("covey")

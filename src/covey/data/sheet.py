@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from covey.config.base import suggest
 from covey.core.tensors import Ints
-from covey.data.files import GIB, decode, existing, read_bytes
+from covey.core.files import GIB, decode, existing, read_bytes
 from covey.errors import ConfigError
 
 MAX_BYTES = 16 * GIB

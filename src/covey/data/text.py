@@ -11,7 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from covey.core.data import Batch
-from covey.data.files import GIB, decode, files_of, read_bytes
+from covey.core.files import GIB, decode, read_bytes
+from covey.data.files import files_of
 from covey.data.rows import Clients, Loaded, TensorRows, tokens
 from covey.errors import ConfigError, blame, needs
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from covey.models.layers import Dense, FeedForward, Table
+from covey.models.layers import Dense, feed_forward, Table
 
 
 class Block(nn.Module):
@@ -19,7 +19,7 @@ class Block(nn.Module):
         self.qkv = Dense(width, 3 * width)
         self.project = Dense(width, width)
         self.norm2 = nn.LayerNorm(width)
-        self.feed_forward = FeedForward(width)
+        self.feed_forward = feed_forward(width)
         self.drop = nn.Dropout(dropout) if dropout else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:

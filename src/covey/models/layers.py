@@ -42,14 +42,6 @@ def drop_rates(last: float, blocks: int) -> list[float]:
     return [last * number / max(blocks - 1, 1) for number in range(blocks)]
 
 
-class FeedForward(nn.Module):
-    """A transformer's two linear layers, four times as wide between them."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.expand = Dense(width, 4 * width)
-        self.project = Dense(4 * width, width)
-
-    def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = self.project(functional.gelu(self.expand(x)))
-        return output
+def feed_forward(width: int) -> nn.Sequential:
+    """Build a transformer's two linear layers, four times as wide between them."""
+    return nn.Sequential(Dense(width, 4 * width), nn.GELU(), Dense(4 * width, width))

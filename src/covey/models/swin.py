@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from covey.models.layers import Dense, DropPath, FeedForward, Table, drop_rates
+from covey.models.layers import Dense, DropPath, feed_forward, Table, drop_rates
 
 Grid = tuple[int, int]
 
@@ -48,7 +48,7 @@ class Block(nn.Module):
         self.position_bias = Table((2 * self.size - 1) ** 2, heads)
         self.project = Dense(width, width)
         self.norm2 = nn.LayerNorm(width)
-        self.feed_forward = FeedForward(width)
+        self.feed_forward = feed_forward(width)
         self.drop = DropPath(drop)
 
         places = torch.cartesian_prod(*[torch.arange(self.size)] * 2)

@@ -1,5 +1,5 @@
-"""Small vectorised CPU kernels for the shapes at which the stock ones are poor.
+"""A vectorised CPU kernel for pooled convolutions with few channels, where the stock ones are poor.
 
-They are compiled on first use where there is a C compiler and AVX2. Elsewhere, or with
+It is compiled on first use where there is a C compiler and AVX2. Elsewhere, or with
 COVEY_KERNELS=0, torch's own kernels do the same work.
 """

@@ -17,7 +17,7 @@ import torch
 
 log = logging.getLogger("covey")
 
-_FLAGS = {"AVX2": ["-mavx2", "-mfma"], "AVX512": ["-mavx2", "-mfma", "-mavx512f", "-mavx512dq"]}
+_FLAGS = ["-O2", "-mavx2", "-mfma", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
 
 
 def library(source: str, **constants: int) -> ctypes.CDLL | None:
@@ -29,11 +29,10 @@ def library(source: str, **constants: int) -> ctypes.CDLL | None:
 
 @cache
 def _built(source: str, defines: tuple[str, ...]) -> ctypes.CDLL | None:
-    vectors = _FLAGS.get(torch.backends.cpu.get_cpu_capability())
-    if vectors is None:
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         return None
     path = Path(__file__).with_name(source)
-    flags = ["-O2", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC", *vectors, *defines]
+    flags = [*_FLAGS, *defines]
     digest = hashlib.sha256(path.read_bytes() + repr(flags).encode()).hexdigest()[:20]
     target = platformdirs.user_cache_path("covey") / "kernels" / f"{path.stem}-{digest}.so"
     try:

@@ -19,7 +19,7 @@ typedef int flags __attribute__((vector_size(32), aligned(4)));
 #define PICK(when, a, b) (((when) & (flags)(a)) | (~(when) & (flags)(b)))
 #define CORNER(q) (((q) / 2 * W + (q) % 2) * C)
 #define ORIGIN(window) (((window) / PW * W + (window) % PW) * 2 * C)
-#define WEIGHT(o, y, t) (((o) * C + (t) % C) * KH * KW + (y) * KW + (t) / C)
+#define WEIGHT(o, i) (((o) * C + (i) % C) * KH * KW + (i) / C) /* i runs along [KH, KW, C]. */
 
 /* A tile has eight sums: four corners, of two windows or of two vectors of filters. */
 #define VECTORS (O > 8 ? 2 : 1)
@@ -28,7 +28,7 @@ typedef int flags __attribute__((vector_size(32), aligned(4)));
 #define TILES ((O + SPAN - 1) / SPAN)
 
 static void pool_tile(const float *image, const vec *filters, int window, int first, float *y,
-                      unsigned char *won) {
+                      int *won) {
   const vec *w = filters + VECTORS;
   const float *at[TOGETHER];
   vec sum[TOGETHER][4][VECTORS];
@@ -37,7 +37,7 @@ static void pool_tile(const float *image, const vec *filters, int window, int fi
     UNROLLED(q, 4) UNROLLED(v, VECTORS) sum[t][q][v] = filters[v];
   }
   for (int row = 0; row < KH; row++)
-#pragma GCC unroll 5
+#pragma GCC unroll 1
     for (int i = 0; i < RUN; i++, w += VECTORS)
       UNROLLED(t, TOGETHER) UNROLLED(q, 4) UNROLLED(v, VECTORS)
         sum[t][q][v] += at[t][row * W * C + i + CORNER(q)] * w[v];
@@ -53,65 +53,70 @@ static void pool_tile(const float *image, const vec *filters, int window, int fi
       flags dead = best <= 0;
       best = (vec)(~dead & (flags)best), corner = PICK(dead, (flags){0} + DEAD, corner);
     }
-    typedef char bytes __attribute__((vector_size(32)));
-    bytes low = __builtin_shuffle((bytes)corner, (bytes){0, 4, 8, 12, 16, 20, 24, 28});
     const int o = first + 8 * v, place = (window + t) * O + o;
-    if (window + t >= WINDOWS || o >= O) continue;
-    if (o + 8 <= O) memcpy(y + place, &best, 32), memcpy(won + place, &low, 8);
-    else memcpy(y + place, &best, O % 8 * 4), memcpy(won + place, &low, O % 8);
+    if (o >= O) continue;
+    *(vec *)(y + place) = best; /* Lanes past O land on the next window, which comes later. */
+    *(flags *)(won + place) = corner;
   }
 }
 
 void forward(long clients, long batch, const float *x, long x_next, const float *w, long w_next,
-             const float *bias, long bias_next, float *y, unsigned char *won, long threads) {
+             const float *bias, long bias_next, float *y, int *won, long threads) {
 #pragma omp parallel for num_threads(threads) if (threads > 1)
   for (long g = 0; g < clients; g++) {
     enum { TILE = (1 + KH * RUN) * SPAN }; /* The biases, then a line for each place in a patch. */
     float *packed = memset(aligned_alloc(32, TILES * TILE * 4), 0, TILES * TILE * 4);
+    float *pooled = malloc(((WINDOWS + 1) * O + 8) * 4);
+    int *corners = malloc(((WINDOWS + 1) * O + 8) * 4);
     for (int o = 0; o < O; o++) {
       float *lane = packed + o / SPAN * TILE + o % SPAN;
       if (bias) *lane = bias[g * bias_next + o];
-      for (int i = 0; i < KH * RUN; i++) lane[(1 + i) * SPAN] = w[g * w_next + WEIGHT(o, i / RUN, i % RUN)];
+      for (int i = 0; i < KH * RUN; i++) lane[(1 + i) * SPAN] = w[g * w_next + WEIGHT(o, i)];
     }
     for (long s = 0; s < batch; s++) {
       const long out = (g * batch + s) * WINDOWS * O;
-      for (int tile = 0; tile < TILES; tile++)
+      for (int tile = TILES - 1; tile >= 0; tile--)
         for (int window = 0; window < WINDOWS; window += TOGETHER)
           pool_tile(x + g * x_next + s * H * W * C, (vec *)(packed + tile * TILE), window,
-                    tile * SPAN, y + out, won + out);
+                    tile * SPAN, pooled, corners);
+      memcpy(y + out, pooled, WINDOWS * O * 4), memcpy(won + out, corners, WINDOWS * O * 4);
     }
-    free(packed);
+    free(packed), free(pooled), free(corners);
   }
 }
 
-/* Here a filter is KH rows of whole vectors. Lanes past RUN hold zeros, or are thrown away. */
+/* A filter's gradient is KH rows of whole vectors, whose lanes past RUN are thrown away. */
 #define ACROSS ((RUN + 7) / 8)
 #define PATCH (KH * ACROSS)
 #define PASSES ((PATCH + 11) / 12)
 #define CHUNK ((PATCH + PASSES - 1) / PASSES)
 #define OFFSET(v) (MIN(v, PATCH - 1) / ACROSS * W * C + MIN(v, PATCH - 1) % ACROSS * 8)
 #define PADDED (PASSES * CHUNK)
+/* The image's gradient has whole vectors for each pixel, so that stores never straddle. */
+#define PIXEL ((C + 7) / 8)
+#define FILTER (KH * KW * PIXEL)
 
 void backward(long clients, long batch, const float *x, long x_next, const float *w, long w_next,
-              const float *gy, const unsigned char *won, float *gx, float *gw, float *gb,
+              const float *gy, const int *won, float *gx, float *gw, float *gb,
               long threads) {
 #pragma omp parallel for num_threads(threads) if (threads > 1)
   for (long g = 0; g < clients; g++) {
-    enum { IMAGE = H * W * C + 8, BYTES = 2 * O * PADDED * 32 };
-    vec *filters = memset(aligned_alloc(32, BYTES), 0, BYTES), *sums = filters + O * PADDED;
-    float *image = calloc(2 * IMAGE + WINDOWS, 4), *below = image + IMAGE, *slopes = below + IMAGE;
+    enum { BYTES = (O * (PADDED + FILTER) + H * W * PIXEL) * 32 };
+    vec *sums = memset(aligned_alloc(32, BYTES), 0, BYTES);
+    vec *filters = sums + O * PADDED, *below = filters + O * FILTER;
+    float *image = calloc(H * W * C + 8 + WINDOWS, 4), *slopes = image + H * W * C + 8;
     int *places = malloc(2 * WINDOWS * 4), *origins = places + WINDOWS;
     static const int corners[] = {CORNER(0), CORNER(1), CORNER(2), CORNER(3), 0};
     for (int window = 0; window < WINDOWS; window++) origins[window] = ORIGIN(window);
     for (int o = 0; o < O; o++) {
       gb[g * O + o] = 0;
       for (int i = 0; gx && i < KH * RUN; i++)
-        ((float *)(filters + o * PADDED + i / RUN * ACROSS))[i % RUN] = w[g * w_next + WEIGHT(o, i / RUN, i % RUN)];
+        ((float *)(filters + o * FILTER + i / C * PIXEL))[i % C] = w[g * w_next + WEIGHT(o, i)];
     }
     for (long s = 0; s < batch; s++) {
       const long out = (g * batch + s) * WINDOWS * O;
       memcpy(image, x + g * x_next + s * H * W * C, H * W * C * 4);
-      if (gx) memset(below, 0, IMAGE * 4);
+      if (gx) memset(below, 0, H * W * PIXEL * 32);
       for (int o = 0; o < O; o++) {
         int live = 0;
         for (int window = 0; window < WINDOWS; window++) {
@@ -134,17 +139,18 @@ void backward(long clients, long batch, const float *x, long x_next, const float
         }
         for (int i = 0; gx && i < live; i++) {
           const float slope = slopes[i];
-          const vec *filter = filters + o * PADDED;
-          float *patch = below + places[i];
-          UNROLLED(row, KH) UNROLLED(v, ACROSS)
-            *(vec *)(patch + row * W * C + 8 * v) += slope * filter[row * ACROSS + v];
+          const vec *filter = filters + o * FILTER;
+          vec *patch = below + (unsigned)places[i] / C * PIXEL;
+          UNROLLED(row, KH) UNROLLED(v, KW * PIXEL)
+            patch[row * W * PIXEL + v] += slope * filter[row * KW * PIXEL + v];
         }
       }
-      if (gx) memcpy(gx + (g * batch + s) * H * W * C, below, H * W * C * 4);
+      for (int i = 0; gx && i < H * W; i++)
+        memcpy(gx + ((g * batch + s) * H * W + i) * C, below + i * PIXEL, C * 4);
     }
     for (int o = 0; o < O; o++)
       for (int i = 0; i < KH * RUN; i++)
-        gw[g * O * KH * RUN + WEIGHT(o, i / RUN, i % RUN)] = ((float *)(sums + o * PADDED + i / RUN * ACROSS))[i % RUN];
-    free(filters), free(image), free(places);
+        gw[g * O * KH * RUN + WEIGHT(o, i)] = ((float *)(sums + o * PADDED + i / RUN * ACROSS))[i % RUN];
+    free(sums), free(image), free(places);
   }
 }

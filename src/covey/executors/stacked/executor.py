@@ -15,7 +15,6 @@ from covey.core.job import ClientOptimizer, Job, Trained
 from covey.core.network import Network
 from covey.core.tensors import Tensors
 from covey.errors import CoveyError
-from covey.executors.kernels.products import Products
 from covey.executors.sequential import Sequential
 from covey.executors.stacked import probe, weights
 from covey.executors.stacked.flat import Rule
@@ -59,7 +58,7 @@ class Stacked:
             raise Unstackable("its trained parameters are not all fp32 or all fp64")
         self.network, self._samples = network, samples
         self._reference = Sequential(network, optimizer)
-        self._tools = Tools(network, Rule.of(optimizer), Workspace(), Products(), self._program)
+        self._tools = Tools(network, Rule.of(optimizer), Workspace(), self._program)
         self._programs: dict[Hashable, Program] = {}
         self._paddable: dict[Hashable, Hashable] = {}
         """For each share that has passed the probe: the outline of the program that may pad."""

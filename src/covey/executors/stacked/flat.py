@@ -14,7 +14,7 @@ from covey.core.job import ClientOptimizer, Job, OptimizerState
 from covey.core.stepper import clip_factor
 from covey.core.tensors import Tensors
 from covey.executors.stacked.trace import Unstackable
-from covey.executors.stacked.weights import Rate
+from covey.executors.stacked.weights import Rate, add
 from covey.executors.workspace import Workspace
 
 
@@ -53,13 +53,6 @@ class Rule:
     def decay(self, name: str) -> float:
         """Give a parameter's weight decay."""
         return 0.0 if name in self.spec.no_decay else float(self.options["weight_decay"])
-
-
-def _add(target: Tensor, source: Tensor, factor: Rate) -> None:
-    if isinstance(factor, float):
-        target.add_(source, alpha=factor)
-    else:
-        target.addcmul_(source, factor)
 
 
 class Flat:
@@ -139,7 +132,7 @@ class Flat:
             if self._rule.options["decoupled_weight_decay"]:
                 values *= 1 - rate * self._decay
             else:
-                _add(gradient, values, self._decay)
+                add(gradient, values, self._decay)
         if self._is_adam:
             self._adam(gradient, rate, *state)
         else:
@@ -147,7 +140,7 @@ class Flat:
                 velocity = torch.add(gradient, state[2], alpha=momentum, out=state[2])
                 nesterov = self._rule.options["nesterov"]
                 gradient = gradient.add_(velocity, alpha=momentum) if nesterov else velocity
-            _add(values, gradient, -rate)
+            add(values, gradient, -rate)
         if allowed is not None:
             for tensor, old in zip(state, before, strict=True):
                 torch.where(allowed[:, None], tensor, old, out=tensor)

@@ -17,7 +17,6 @@ from covey.core.network import Network
 from covey.core.seeds import seed_torch
 from covey.core.tensors import upload
 from covey.core.updates import Change, Updates
-from covey.executors.kernels.products import Products
 from covey.executors.stacked import weights
 from covey.executors.stacked.flat import Flat, Rule
 from covey.executors.stacked.program import Program, Values
@@ -34,7 +33,6 @@ class Tools:
     network: Network
     rule: Rule
     workspace: Workspace
-    products: Products
     program: Callable[[Job, Batch], Program]
     """Gives the program for one client's batch."""
 
@@ -96,7 +94,7 @@ class Stack:
                 tools.workspace.take(f"{side}/{name}", (len(start), rank, size), start).zero_()
                 for side, size in zip(("slopes", "inputs"), start.shape[1:], strict=True)
             )
-            return weights.LowRank(tools.products, start[0], weights.Factors(*factors), pull)
+            return weights.LowRank(start[0], weights.Factors(*factors), pull)
         if self.only_gradients:
             return None
         target = None
@@ -106,7 +104,7 @@ class Stack:
             shift = job.term.shift[name]
             target = -shift if target is None else target - shift
         memory = tools.workspace.take(f"weight/{name}", start.shape, start)
-        return weights.InPlace(tools.products, start, memory, decay + pull, target)
+        return weights.InPlace(start, memory, decay + pull, target)
 
     def _batches(self) -> Iterator[list[Tensor]]:
         """Yield each batch as [clients, width, ...]. Several are read at once."""

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from covey.executors.stacked.weights import Linear
+from covey.executors.stacked.weights import Linear, product
 
 # These work on the client axis as on any other.
 POINTWISE = frozenset(
@@ -53,10 +53,7 @@ def linear(input: Tensor, weight: Tensor | Linear, bias: Tensor | None = None) -
         if _shared(weight, bias):
             return functional.linear(input, weight[0], _first(bias))
     x = input if input.dim() == 3 else input.reshape(len(input), -1, input.shape[-1])
-    if isinstance(weight, Linear):
-        y = weight(x, bias)
-    else:
-        y = x.bmm(weight.mT) if bias is None else bias[:, None].baddbmm(x, weight.mT)
+    y = weight(x, bias) if isinstance(weight, Linear) else product(x, weight, bias)
     return y if input.dim() == 3 else y.view(*input.shape[:-1], -1)
 
 

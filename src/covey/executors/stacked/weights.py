@@ -15,10 +15,22 @@ from torch.nn import functional
 
 from covey.core.tensors import choose, per_client
 from covey.core.updates import Change, Dense
-from covey.executors.kernels.products import Products
 
 Rate = float | Tensor
 """One for all clients, or [clients, 1]."""
+
+
+def add(target: Tensor, source: Tensor, factor: Rate) -> None:
+    """Add a multiple of `source` in one pass."""
+    if isinstance(factor, float):
+        target.add_(source, alpha=factor)
+    else:
+        target.addcmul_(source, factor)
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Apply each client's [out, in] weight to its [rows, in] input."""
+    return x.bmm(weight.mT) if bias is None else bias[:, None].baddbmm(x, weight.mT)
 
 
 def low_rank_pays(shape: torch.Size, rows: int, dense: bool) -> bool:
@@ -29,8 +41,7 @@ def low_rank_pays(shape: torch.Size, rows: int, dense: bool) -> bool:
 class Weight:
     """The base class: a weight for each client, and the products noted since the last step."""
 
-    def __init__(self, products: Products) -> None:
-        self.products = products
+    def __init__(self) -> None:
         self.noted: list[tuple[slice, Tensor, Tensor]] = []
 
     def forward(self, clients: slice, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -86,35 +97,30 @@ class InPlace(Weight):
     """
 
     def __init__(
-        self, products: Products, start: Tensor, memory: Tensor, decay: float, target: Tensor | None
+        self, start: Tensor, memory: Tensor, decay: float, target: Tensor | None
     ) -> None:
-        super().__init__(products)
+        super().__init__()
         self.start, self.values = start, memory.copy_(start)
         self.decay, self.target = decay, target
 
     def forward(self, clients: slice, x: Tensor, bias: Tensor | None) -> Tensor:
-        return self.products.forward(x, self.values[clients], bias)
+        return product(x, self.values[clients], bias)
 
     def backward(self, clients: slice, gradient: Tensor) -> Tensor:
-        return self.products.backward(gradient, self.values[clients])
+        return gradient.bmm(self.values[clients])
 
     def step(self, active: int, rate: Rate) -> None:
-        noted, self.noted = self.noted, []
-        values, target = self.values[:active], None if self.target is None else self.target[:active]
-        if isinstance(rate, float) and noted[0][0] == slice(0, active):  # All in one pass.
-            _, gradient, x = noted.pop(0)
-            self.products.update(values, gradient, x, -rate, 1 - rate * self.decay, target, rate)
-        else:
-            each = rate if isinstance(rate, float) else rate[..., None]
-            if self.decay:
-                values.mul_(1 - each * self.decay)
-            if target is not None:
-                values.add_(target * each)
+        values, noted, self.noted = self.values[:active], self.noted, []
+        if isinstance(rate, float) and noted[0][0] == slice(0, active):
+            _, gradient, x = noted.pop(0)  # The decay rides along with the first product.
+            values.baddbmm_(gradient.mT, x, alpha=-rate, beta=1 - rate * self.decay)
+        elif self.decay:
+            values *= 1 - (rate if isinstance(rate, float) else rate[..., None]) * self.decay
+        if self.target is not None:
+            add(values, self.target[:active], rate if isinstance(rate, float) else rate[..., None])
         for clients, gradient, x in noted:
-            if isinstance(rate, float):
-                self.products.update(self.values[clients], gradient, x, -rate)
-            else:
-                self.products.update(self.values[clients], gradient * rate[clients, None], x, -1.0)
+            each = rate if isinstance(rate, float) else rate[clients, None]
+            self.values[clients].baddbmm_((gradient * each).mT, x, alpha=-1)
 
     def change(self) -> Change:
         return Dense(self.values.sub_(self.start))
@@ -149,8 +155,8 @@ class Factors:
 class LowRank(Weight):
     """All clients share one weight, and each keeps its steps as outer products."""
 
-    def __init__(self, products: Products, shared: Tensor, factors: Factors, pull: float) -> None:
-        super().__init__(products)
+    def __init__(self, shared: Tensor, factors: Factors, pull: float) -> None:
+        super().__init__()
         self.shared, self.factors, self.pull = shared, factors, pull
         self._filled = np.zeros(len(factors.slopes), np.int64)
         self._rank = 0
@@ -162,14 +168,14 @@ class LowRank(Weight):
         y = functional.linear(x.contiguous(), self.shared)
         if self._rank:
             slopes, inputs = self._so_far(clients)
-            y += self.products.backward(self.products.forward(x, inputs), slopes)
+            y.baddbmm_(x.bmm(inputs.mT), slopes)
         return y if bias is None else y.add_(bias[:, None])
 
     def backward(self, clients: slice, gradient: Tensor) -> Tensor:
         below = gradient @ self.shared
         if self._rank:
             slopes, inputs = self._so_far(clients)
-            below += self.products.backward(self.products.forward(gradient, slopes), inputs)
+            below.baddbmm_(gradient.bmm(slopes.mT), inputs)
         return below
 
     def step(self, active: int, rate: Rate) -> None:

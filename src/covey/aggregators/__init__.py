@@ -1,0 +1,1 @@
+"""How a star combines the updates of a cohort."""

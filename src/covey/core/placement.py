@@ -1,0 +1,33 @@
+"""Shares clients out among processes, alike on every process."""
+
+from __future__ import annotations
+
+import heapq
+
+import numpy as np
+
+from covey.core.tensors import Ints
+
+_EXACT = 4096
+
+
+def balanced(work: Ints, processes: int) -> Ints:
+    """Give each client a process: the longest first, each to whichever has least so far."""
+    homes, order = np.zeros(len(work), np.int64), np.argsort(-work, kind="stable")
+    if processes == 1:
+        return homes
+    loads = [(0, process) for process in range(processes)]
+    for client, amount in zip(order[:_EXACT].tolist(), work[order[:_EXACT]].tolist(), strict=True):
+        load, homes[client] = loads[0]
+        heapq.heapreplace(loads, (load + amount, loads[0][1]))
+    lap, place = np.divmod(np.arange(len(order[_EXACT:])), processes)  # The rest, to and fro.
+    homes[order[_EXACT:]] = np.where(lap % 2, processes - 1 - place, place)
+    return homes
+
+
+def in_stretches(order: Ints, work: Ints, processes: int) -> Ints:
+    """Cut the clients, taken in this order, into stretches of about equal work."""
+    homes, amounts = np.arange(len(work)), np.maximum(work[order], 1)
+    if len(work) > processes:
+        homes[order] = (amounts.cumsum() - amounts / 2) * processes // amounts.sum()
+    return homes

@@ -1,0 +1,1 @@
+"""Outer optimizers and learning-rate schedules."""

@@ -1,0 +1,61 @@
+"""Learning rates as functions of the rounds done so far."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from covey.config import client as configs
+from covey.config.base import Duration
+from covey.core.parts import Schedule
+from covey.core.tensors import Floats
+from covey.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Milestones:
+    """Multiplies the rate by `factor` at each point. With none, it is constant."""
+
+    lr: float
+    at: tuple[float, ...] = ()
+    factor: float = 1.0
+
+    def rates(self, progress: Floats) -> Floats:
+        passed = np.searchsorted(sorted(self.at), progress + 1e-9, side="right")
+        return np.asarray(self.lr * self.factor**passed, np.float64)
+
+
+@dataclass(frozen=True)
+class Cosine:
+    """Rises in a line until `warmup`, falls along half a cosine until `end`, then stays."""
+
+    lr: float
+    warmup: float
+    end: float
+    start_lr: float = 0.0
+    min_lr: float = 0.0
+
+    def rates(self, progress: Floats) -> Floats:
+        rising = self.start_lr + (self.lr - self.start_lr) * progress / (self.warmup or 1)
+        angle = np.pi * np.clip((progress - self.warmup) / (self.end - self.warmup or 1e-12), 0, 1)
+        falling = self.min_lr + (self.lr - self.min_lr) * (1 + np.cos(angle)) / 2
+        return np.where(progress < self.warmup, rising, falling)
+
+
+def schedule_for(
+    how: configs.ScheduleConfig, lr: float, rounds: int, length: Callable[[Duration], float]
+) -> Schedule:
+    """Build the schedule that the config names. `length` gives a duration in rounds."""
+    if isinstance(how, configs.Milestones):
+        return Milestones(lr, tuple(map(length, how.at)), how.factor)
+    if not isinstance(how, configs.Cosine):
+        return Milestones(lr)
+    warmup, cooldown = length(how.warmup), length(how.cooldown)
+    if warmup + cooldown > rounds + 1e-9:
+        raise ConfigError(
+            f"schedule.warmup and cooldown take {warmup + cooldown:g} rounds, but the run has "
+            f"only {rounds}. Shorten them, or give them as {{fraction: f}}."
+        )
+    return Cosine(lr, warmup, rounds - cooldown, how.start_lr, how.min_lr)

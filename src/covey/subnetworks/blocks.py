@@ -1,0 +1,139 @@
+"""Subnetwork data parallelism (arXiv 2507.09029): each client holds some of the blocks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covey.config.subnetworks import Blocks
+from covey.core.network import Network
+from covey.core.seeds import Seeds
+from covey.core.shares import Share
+from covey.errors import ConfigError
+from covey.subnetworks import masks
+from covey.subnetworks.survey import Block, pieces_of
+
+Table = NDArray[np.bool_]
+"""[clients, blocks]: who holds what."""
+
+
+def for_each_client(keep: Sequence[float], clients: int) -> list[float]:
+    """Give each client its fraction."""
+    if len(keep) not in (1, clients):
+        raise ConfigError(
+            f"subnetworks.keep lists {len(keep)} fractions, but there are {clients} clients. "
+            "Give one for all, or one for each."
+        )
+    return list(keep) * (clients // len(keep))
+
+
+def _numbers(numbers: Sequence[int], blocks: int, key: str) -> list[int]:
+    if stray := [number for number in numbers if not -blocks <= number < blocks]:
+        raise ConfigError(f"subnetworks.{key} has block {stray[0]}; the blocks are 0 to {blocks - 1}.")
+    return list(numbers)
+
+
+def first_deal(how: Blocks, blocks: Sequence[Block], active: Table) -> tuple[Table, Table]:
+    """Return who holds what, and which blocks are dealt. `active` marks clients that have data."""
+    count, clients = len(blocks), len(active)
+    always = np.array([block.reshapes for block in blocks])
+    if how.held is None:
+        always[_numbers((0, -1) if how.pin is None else how.pin, count, "pin")] = True
+    table, free = np.tile(always, (clients, 1)), np.flatnonzero(~always)
+    if how.held is not None:
+        if len(how.held) != clients:
+            raise ConfigError(f"subnetworks.held has {len(how.held)} rows for {clients} clients.")
+        for row, numbers in zip(table, how.held, strict=True):
+            row[_numbers(numbers, count, "held")] = True
+        return table, ~always
+    if how.holders is not None:
+        if how.holders > active.sum():
+            raise ConfigError(
+                f"subnetworks.holders is {how.holders}, but only {active.sum()} clients have data."
+            )
+        each = np.diff(active.cumsum() * how.holders * len(free) // active.sum(), prepend=0)
+    else:
+        wanted = [math.floor(keep * count + 0.5 + 1e-9) for keep in for_each_client(how.keep or (), clients)]
+        each = (np.array(wanted) - always.sum()) * active
+        if each.min() < 0 or each.sum() < len(free):
+            raise ConfigError(
+                f"subnetworks.keep gives a client {min(wanted)} of the {count} blocks. Everyone "
+                f"holds {always.sum()}, which are pinned or change the shape, and each of the other "
+                f"{len(free)} needs a holder among {active.sum()} clients. Raise it."
+            )
+    if len(free):  # Round and round, like cards, so that no block is ever two holders ahead.
+        table[np.arange(clients).repeat(each), free[np.arange(each.sum()) % len(free)]] = True
+    return table, ~always
+
+
+class BlockShares:
+    """Deals the blocks. A reshuffle permutes them among the same sets of holders."""
+
+    def __init__(
+        self,
+        how: Blocks,
+        network: Network,
+        blocks: Sequence[Block],
+        active: Table,
+        seeds: Seeds,
+        every: int | None = None,
+    ) -> None:
+        self.how, self.blocks, self.every = how, blocks, every
+        self.pieces = pieces_of(network, blocks)
+        self._module, self._seeds = network.module, seeds
+        self._first, self.dealt = first_deal(how, blocks, active)
+        self._orders = [np.arange(len(blocks))]
+
+    def deal(self, round: int) -> int:
+        return max(round - 1, 0) // self.every if self.every else 0
+
+    def _order(self, deal: int) -> NDArray[np.int64]:
+        while len(self._orders) <= deal:
+            rng, order = self._seeds.numpy("deal", len(self._orders)), self._orders[0].copy()
+            for _ in range(8):  # A deal that changes nothing is drawn again.
+                order[self.dealt] = rng.permutation(order[self.dealt])
+                if (self._first[:, order] != self._first[:, self._orders[-1]]).any():
+                    break
+            self._orders.append(order)
+        return self._orders[deal]
+
+    def table(self, round: int) -> Table:
+        """Return who holds what in a round."""
+        return self._first[:, self._order(self.deal(round))]
+
+    def of(self, client: int, round: int) -> Share:
+        row = self._first[client, self._order(self.deal(round))]
+        held = frozenset({0, *(np.flatnonzero(row) + 1).tolist()})
+        loaded = held if self.how.masking == "forward" else frozenset(range(len(self.pieces)))
+        return Share(held, held, loaded, applied=partial(self.masked, held), form=held)
+
+    def stand_ins(self, held: frozenset[int], masking: str | None = None) -> dict[str, masks.Forward]:
+        """Give the forward of each block that isn't among these pieces."""
+        others = [block for piece, block in enumerate(self.blocks, 1) if piece not in held]
+        match masking or self.how.masking:
+            case "forward":
+                return {block.name: masks.Skipped(block) for block in others}
+            case "backward_skip":
+                own = self._module.get_submodule
+                return {block.name: masks.SkippedBackward(own(block.name).forward) for block in others}
+        return {}
+
+    def masked(self, held: frozenset[int], masking: str | None = None) -> AbstractContextManager[None]:
+        """Return the context in which the module is the subnetwork of these pieces."""
+        return masks.replaced(self._module, self.stand_ins(held, masking))
+
+    def scales(self, round: int) -> Mapping[str, float]:
+        if not self.how.rescale:
+            return {}
+        fractions, deals = self._first.mean(0), range(self.deal(round) + 1)
+        lengths = [min(self.every, max(round, 1) - d * self.every) for d in deals] if self.every else [1]
+        means = np.average([fractions[self._order(deal)] for deal in deals], 0, lengths)
+        return {block.name: float(s) for block, s in zip(self.blocks, means, strict=True) if s != 1}
+
+    def assembled(self, round: int) -> AbstractContextManager[object]:
+        return masks.replaced(self._module, masks.scaled(self._module, self.scales(round)))

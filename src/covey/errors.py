@@ -47,6 +47,8 @@ def blame(what: str, kind: type[CoveyError] = ConfigError) -> Iterator[None]:
     except CoveyError:
         raise
     except Exception as error:
+        if type(error).__name__ == "OutOfMemoryError":  # torch's, on which a group is halved.
+            raise
         raise kind(f"{what}: {describe(error)}") from error
 
 

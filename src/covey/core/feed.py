@@ -11,7 +11,7 @@ import torch
 
 from covey.core.data import Batch, Request, Samples
 from covey.core.seeds import Seeds, shuffled
-from covey.core.tensors import Ints
+from covey.core.tensors import Floats, Ints
 
 Prepare: TypeAlias = Callable[[Batch, int, int], Batch]
 """Changes a batch, given its client and a seed: augmentation, or a faulty client's labels."""
@@ -41,9 +41,11 @@ class Batching:
             return self.epochs * self.per_pass(sizes)
         return self.steps * self.accumulate * np.minimum(sizes, 1)
 
-    def used(self, sizes: Ints) -> Ints:
-        """Count the samples in one pass."""
-        return np.minimum(sizes, self.per_pass(sizes) * self.batch_size)
+    def samples_per_round(self, sizes: Ints) -> Floats:
+        """Count the samples in an average round."""
+        batches = self.per_pass(sizes)
+        used = np.minimum(sizes, batches * self.batch_size)
+        return used * self.per_round(sizes) / np.maximum(batches, 1)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from torch import Tensor
 from covey.core.feed import Feed
 from covey.core.job import GradientTerm
 from covey.core.seeds import Seeds
-from covey.core.tensors import Ints, Tensors
+from covey.core.tensors import Floats, Ints, Tensors
 from covey.core.updates import Updates
 
 
@@ -172,6 +172,11 @@ class Aggregator:
         }
 
 
+def gathers(aggregator: Aggregator) -> bool:
+    """Tell whether an aggregator needs all updates at once."""
+    return type(aggregator).combine is not Aggregator.combine
+
+
 class Outer(Protocol):
     """An optimizer that takes Δ for minus its gradient, entry by entry."""
 
@@ -185,5 +190,9 @@ class Outer(Protocol):
 class Schedule(Protocol):
     """A learning rate as a function of the run's progress."""
 
-    def rates(self, progress: Any) -> Any:
-        """Map a NumPy array of rounds done so far, fractions included, to an array of rates."""
+    @property
+    def lr(self) -> float:
+        """The rate that it is built around."""
+
+    def rates(self, progress: Floats) -> Floats:
+        """Give the rate after so many rounds, fractions included."""

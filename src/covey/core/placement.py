@@ -6,17 +6,17 @@ import heapq
 
 import numpy as np
 
-from covey.core.tensors import Ints
+from covey.core.tensors import Floats, Ints
 
 _EXACT = 4096
 
 
-def balanced(work: Ints, processes: int) -> Ints:
+def balanced(work: Floats, processes: int) -> Ints:
     """Give each client a process: the longest first, each to whichever has least so far."""
     homes, order = np.zeros(len(work), np.int64), np.argsort(-work, kind="stable")
     if processes == 1:
         return homes
-    loads = [(0, process) for process in range(processes)]
+    loads = [(0.0, process) for process in range(processes)]
     for client, amount in zip(order[:_EXACT].tolist(), work[order[:_EXACT]].tolist(), strict=True):
         load, homes[client] = loads[0]
         heapq.heapreplace(loads, (load + amount, loads[0][1]))
@@ -25,7 +25,7 @@ def balanced(work: Ints, processes: int) -> Ints:
     return homes
 
 
-def in_stretches(order: Ints, work: Ints, processes: int) -> Ints:
+def in_stretches(order: Ints, work: Floats, processes: int) -> Ints:
     """Cut the clients, taken in this order, into stretches of about equal work."""
     homes, amounts = np.arange(len(work)), np.maximum(work[order], 1)
     if len(work) > processes:

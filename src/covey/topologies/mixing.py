@@ -10,7 +10,7 @@ from scipy import sparse
 from scipy.sparse import csgraph, csr_array
 
 from covey.core.placement import in_stretches
-from covey.core.tensors import Ints
+from covey.core.tensors import Floats, Ints
 
 MAX_SPECTRUM = 2000
 """The most clients for which the spectral gap is worked out."""
@@ -52,7 +52,7 @@ class Weighted:
         rows, columns = self.union().nonzero()
         return int((homes[rows] != homes[columns]).sum())
 
-    def homes(self, processes: int, work: Ints) -> Ints:
+    def homes(self, processes: int, work: Floats) -> Ints:
         orders = (np.arange(len(work)), csgraph.reverse_cuthill_mckee(self.union().tocsr()))
         return min((in_stretches(order, work, processes) for order in orders), key=self.crossing)
 

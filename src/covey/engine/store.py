@@ -1,0 +1,72 @@
+"""What the clients of this process keep between rounds."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from covey.core.tensors import Ints, Tensors, repeated
+
+OPTIMIZER, PERSONAL, WINDOW = "optimizer", "personal", "window"
+
+
+class ClientStore:
+    """Tensors by client, section and name. A client that never took part has none."""
+
+    def __init__(self, device: torch.device, resting: torch.device) -> None:
+        self._device, self._resting = device, resting
+        self._kept: dict[int, dict[str, dict[str, Tensor]]] = {}
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(sorted(self._kept))
+
+    def get(self, client: int, section: str) -> dict[str, Tensor]:
+        """Return one client's section, where it rests."""
+        return self._kept.get(client, {}).get(section, {})
+
+    def put(self, client: int, section: str, tensors: Tensors) -> None:
+        """Replace one client's section."""
+        rested = {name: t if t.is_cpu else t.to(self._resting) for name, t in tensors.items()}
+        self._kept.setdefault(client, {})[section] = rested
+
+    def stacked(self, clients: Ints, section: str, first: Tensors) -> dict[str, Tensor]:
+        """Return a group's section with a client axis. What a client lacks is taken from `first`."""
+        own = [self.get(client, section) for client in clients.tolist()]
+        if not any(own):
+            return repeated(first, len(clients))
+        return {
+            name: torch.stack([kept.get(name, value).to(self._device) for kept in own])
+            for name, value in first.items()
+        }
+
+    def unstack(self, clients: Ints, section: str, stacks: Tensors) -> None:
+        """Keep a copy of each client's row."""
+        for row, client in enumerate(clients.tolist()):
+            rows = {name: stack[row].clone() for name, stack in stacks.items()}
+            self.put(client, section, self.get(client, section) | rows)
+
+    def take(self, client: int, names: Collection[str]) -> dict[str, Tensor]:
+        """Remove and return, by `section/key`, all that a client keeps for some parameters."""
+        return {
+            f"{section}/{key}": tensors.pop(key)
+            for section, tensors in self._kept.get(client, {}).items()
+            for key in list(tensors)
+            if key.rpartition("/")[2] in names
+        }
+
+    def flat(self) -> dict[str, Tensor]:
+        """Return everything by `client/section/key`."""
+        return {
+            f"{client}/{section}/{key}": tensor
+            for client in self
+            for section, tensors in self._kept[client].items()
+            for key, tensor in tensors.items()
+        }
+
+    def absorb(self, flat: Mapping[str, Tensor]) -> None:
+        """Add what `flat` gave."""
+        for path, tensor in flat.items():
+            client, section, key = path.split("/", 2)
+            self._kept.setdefault(int(client), {}).setdefault(section, {})[key] = tensor.to(self._resting)

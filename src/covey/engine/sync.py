@@ -1,0 +1,168 @@
+"""`sync_sgd`: at every step, mix the gradients, clip, and step."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covey.core.data import Batch
+from covey.core.parts import Message, gathers
+from covey.core.seeds import seed_torch
+from covey.core.stepper import Stepper, clip_factor, is_moment
+from covey.core.tensors import Ints, repeated, size_in_bytes
+from covey.core.updates import Updates
+from covey.engine.buckets import Buckets
+from covey.engine.local import Contribution, buffer_changes
+from covey.engine.moves import of_names
+from covey.engine.rounds import Saved
+from covey.engine.setup import Progress, Setup
+from covey.engine.star import Star
+from covey.engine.sums import Combined, Sums
+from covey.engine.tally import NON_FINITE, Columns, Figures, Tally
+
+
+class Sync(Star):
+    """One optimizer for each process, over the pieces that it holds.
+
+    With `overlaps`, clients add their gradients straight into buckets, which are summed while the
+    backward pass goes on. That needs weights that follow from the sizes, and no filter.
+    """
+
+    def __init__(self, setup: Setup, progress: Progress, overlaps: bool) -> None:
+        super().__init__(setup, progress)
+        self._overlaps = overlaps and not gathers(setup.aggregator)
+        self._piece = {n: i for i, piece in enumerate(setup.shares.pieces) for n in piece.names}
+        self._buckets: Buckets | None = None
+        self._prepare()
+
+    def _prepare(self) -> None:
+        setup, network = self.setup, self.setup.network
+        self._holders = {n: self.residence.holders[self._piece[n]] for n in network.trainable}
+        held = {n: network.parameters[n] for n, r in self._holders.items() if setup.exchange.rank in r}
+        self._stepper = Stepper(setup.optimizer, held, self.kept) if held else None
+        if self._overlaps:
+            self._buckets = self._buckets or Buckets(setup.exchange, held, self._holders)
+
+    def state(self) -> dict[str, Tensor]:
+        self.kept = self._stepper.state() if self._stepper else {}
+        return super().state()
+
+    def restore(self, saved: Saved) -> None:
+        super().restore(saved)
+        self._prepare()
+
+    def redeal(self, round: int) -> bool:
+        if self.setup.shares.deal(round) == self._deal:
+            return False
+        self.kept = self._stepper.state() if self._stepper else {}
+        if self._buckets:
+            self._buckets.close()
+        self._stepper = self._buckets = None
+        super().redeal(round)
+        self._prepare()
+        return True
+
+    def _round(self, round: int, cohort: Ints) -> tuple[Figures, dict[str, Any]]:
+        self.redeal(round)
+        progress, steps = self.progress, self.setup.batching.steps or 1
+        columns: list[Columns] = []
+        skipped, mine = 0, self.planner.mine(cohort)
+        feeds = [self.planner.feed(mine[[i]], round).one_by_one() for i in range(len(mine) * self._overlaps)]
+        for step, rate in enumerate(self.planner.rates(np.array([steps]), round)[0].tolist()):
+            if self._overlaps:
+                found, combined, finite = self._overlapped(round, cohort, step, feeds)
+            else:
+                found, combined = self.collect(round, cohort, step)
+                finite = self._deliver(combined, Figures(found))
+            overflowed = not finite and (progress.loss_scale or 1) > 1
+            if progress.loss_scale is not None:
+                progress.rescale(progress.loss_scale / (1 if finite else 2), 1)
+            if finite:
+                with self.clock.phase("local steps"):
+                    self._step(rate, combined)
+                self.apply_buffers(combined)
+                self.share_out()
+            for group in () if finite else found:  # An overflow is the loss scale's doing.
+                group["counts"] = np.zeros_like(group["counts"])
+                group[f"out/{NON_FINITE}"] = group[f"out/{NON_FINITE}"] & (not overflowed)
+            columns, skipped = columns + found, skipped + (not finite)
+        if self._overlaps:
+            columns = [group for groups in self.setup.exchange.gather(columns) for group in groups]
+        return Figures(columns), {"skipped_steps": skipped} if skipped else {}
+
+    def _deliver(self, combined: Combined, figures: Figures) -> bool:
+        """Put the mixed gradients in `.grad`, clipped, and tell whether all clients' were finite."""
+        setup = self.setup
+        if figures[f"out/{NON_FINITE}"].any():
+            return False
+        if (limit := setup.optimizer.clip_norm) is not None:
+            square = torch.zeros((), dtype=torch.float64, device=setup.network.device)
+            for name, gradient in combined.update.items():
+                square += gradient.square().sum() * (self._holders[name][0] == setup.exchange.rank)
+            setup.exchange.sum([square])
+            for gradient in combined.update.values():
+                gradient *= clip_factor(square.sqrt(), limit)
+        for name, gradient in combined.update.items():
+            parameter = setup.network.parameters[name]
+            parameter.grad = gradient.to(parameter.dtype)
+        return True
+
+    def _step(self, rate: float, combined: Combined) -> None:
+        if self._stepper is None:
+            return
+        network, touched = self.setup.network, combined.touched
+
+        def entries() -> dict[str, Tensor]:
+            assert self._stepper is not None
+            state = of_names(self._stepper.state(), touched) if touched else {}
+            moments = {k: t for k, t in state.items() if is_moment(k, t, touched[k.partition("/")[2]].shape)}
+            return moments | {f"/{name}": network.tensor(name) for name in touched}
+
+        before = {key: tensor.clone() for key, tensor in entries().items()}
+        self._stepper.step(rate)
+        for key, tensor in entries().items():  # Entries that nobody holds stay as they were.
+            tensor.copy_(tensor.where(touched[key.partition("/")[2]], before.get(key, 0.0)))
+        if not self._overlaps:
+            network.module.zero_grad()
+
+    def _overlapped(
+        self, round: int, cohort: Ints, step: int, feeds: list[Iterator[Batch]]
+    ) -> tuple[list[Columns], Combined, bool]:
+        setup, network, buckets = self.setup, self.setup.network, self._buckets
+        assert buckets is not None
+        each = self.weights_by_size(round, cohort).tolist()
+        weights = {client: w / max(each) for client, w in zip(cohort.tolist(), each, strict=True)}
+        shares = {client: setup.shares.of(client, round) for client in weights}
+        scale, mine = self.progress.loss_scale or 1.0, self.planner.mine(cohort).tolist()
+        tally, sums = Tally(), Sums(setup, self.residence)
+        buckets.reset()
+        for client, feed in zip(mine, feeds, strict=True):
+            share, began = shares[client], time.perf_counter()
+            trained = {name for name in network.trainable if self._piece[name] in share.held}
+            start = network.tensors(n for n in network.buffers if self._piece[n] in share.loaded)
+            batches = list(islice(feed, setup.batching.accumulate))
+            arm = (lambda names=trained: buckets.arm(names)) if client == mine[-1] else (lambda: None)
+            with self.clock.phase("local steps"), network.lent(start, trained), share.applied():
+                network.bind({name: tensor.clone() for name, tensor in start.items()})
+                seed_torch(int(setup.seeds.integers("layers", round, step, client)[0]), network.device)
+                loss = network.backward(batches, weights[client] * scale, setup.data.train.ids[client], arm)
+                end = network.tensors(name for name in start if self._piece[name] in share.held)
+            counts, weight = loss.isfinite()[None], loss.new_tensor([weights[client]])
+            if end:
+                changes = buffer_changes(repeated(start, 1), repeated(end, 1))
+                sums.add(Contribution(np.array([client]), share, counts, Message(Updates({}), weight), changes))
+            size = size_in_bytes([*network.tensors(trained).values(), *end.values()])
+            facts = {"client": np.array([client]), "samples": sum(map(len, batches)), "steps": 1}
+            facts |= {"loss": loss, "weight": weight, "bytes": size, "process": setup.exchange.rank}
+            tally.add(facts | {"counts": counts, f"out/{NON_FINITE}": ~counts, "seconds": time.perf_counter() - began})
+        pieces = range(len(setup.shares.pieces))
+        totals = [sum(w for c, w in weights.items() if p in shares[c].held) for p in pieces]
+        finite = buckets.finish(lambda n: totals[self._piece[n]] * scale, setup.optimizer.clip_norm)
+        reports = setup.exchange.gather(sums.report()) if network.buffers else []
+        return tally.settled(), sums.finish(reports, round, step), finite

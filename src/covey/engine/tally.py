@@ -1,0 +1,102 @@
+"""What each client did in a round, and the round's figures from that."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+Columns: TypeAlias = dict[str, NDArray[Any]]
+NON_FINITE = "non_finite"
+
+
+class Tally:
+    """Collects columns with an entry for each client of a group. They may stay on the device.
+
+    They are `client`, `samples`, `steps`, `loss` (summed over the samples), `weight`, `bytes`,
+    `counts`, `process` and `seconds`, and any number of `out/<reason>` and `note/<name>`.
+    """
+
+    def __init__(self) -> None:
+        self._groups: list[Mapping[str, Any]] = []
+
+    def add(self, columns: Mapping[str, Any]) -> None:
+        """Note a group."""
+        self._groups.append(columns)
+
+    def settled(self) -> list[Columns]:
+        """Fetch the columns from the device."""
+        return [
+            {key: v.cpu().numpy() if isinstance(v, Tensor) else v for key, v in group.items()}
+            for group in self._groups
+        ]
+
+
+class Figures:
+    """All processes' columns, in the order of the clients, so that no sum depends on placement."""
+
+    def __init__(self, groups: Sequence[Columns]) -> None:
+        keys = dict.fromkeys(key for group in groups for key in group)
+        columns = {
+            key: np.concatenate([np.broadcast_to(g.get(key, 0), g["client"].shape) for g in groups])
+            for key in keys
+        }
+        order = np.argsort(columns.get("client", []), kind="stable")
+        self._columns = {key: column[order] for key, column in columns.items()}
+
+    def __getitem__(self, key: str) -> NDArray[Any]:
+        return self._columns.get(key, np.zeros(len(self._columns.get("client", ())), np.int64))
+
+    def _family(self, prefix: str) -> Columns:
+        return {k.removeprefix(prefix): v for k, v in self._columns.items() if k.startswith(prefix)}
+
+    def left_out(self) -> dict[str, list[int]]:
+        """List the clients that were left out, by reason."""
+        flagged = {reason: self["client"][flags > 0] for reason, flags in self._family("out/").items()}
+        return {reason: np.unique(found).tolist() for reason, found in flagged.items() if len(found)}
+
+    def all_non_finite(self) -> bool:
+        """Tell whether there were updates, and not one was finite."""
+        return bool(len(self["client"]) and self[f"out/{NON_FINITE}"].all())
+
+    def row(self) -> dict[str, Any]:
+        """Give the figures for `metrics.jsonl`."""
+        sound = np.isfinite(self["loss"]) & (self[f"out/{NON_FINITE}"] == 0)
+        samples = self["samples"][sound].sum()
+        row: dict[str, Any] = {
+            "clients": len(np.unique(self["client"][self["counts"] > 0])),
+            "train_loss": float(self["loss"][sound].sum() / samples) if samples else None,
+            "bytes_sent": int(self["bytes"].sum()),
+        }
+        if left_out := {client for clients in self.left_out().values() for client in clients}:
+            row["left_out"] = len(left_out)
+        for name, values in self._family("note/").items():
+            if not name.startswith("update_") and sound.any():
+                row[name] = float(values[sound].mean())
+        return row
+
+    def by_client(self, ids: Sequence[str], logarithmic: bool) -> Iterator[dict[str, Any]]:
+        """Give the lines of `clients.jsonl`. Under `sync_sgd` a client's steps are added up."""
+        counted, weights = self["counts"] > 0, self["weight"].astype(np.float64)
+        if logarithmic and counted.any():
+            weights = np.exp(np.where(counted, weights, -np.inf) - weights[counted].max())
+        weights = np.where(counted, weights, 0)
+        weights, seconds = weights / (weights.sum() or 1), self["seconds"].sum() or 1
+        clients, starts = np.unique(self["client"], return_index=True)
+        for client, start, stop in zip(clients, starts, [*starts[1:], None], strict=False):
+            own = {key: column[start:stop] for key, column in self._columns.items()}
+            reasons = [key[4:] for key in own if key.startswith("out/") and own[key].any()]
+            yield {
+                "id": ids[client],
+                "samples": int(own["samples"].sum()),
+                "steps": int(own["steps"].sum()),
+                "loss": float(own["loss"].sum() / own["samples"].sum()),
+                "weight": float(weights[start:stop].sum()),
+                **{key[5:]: float(own[key].mean()) for key in own if key.startswith("note/")},
+                "process": int(own["process"][0]),
+                "time_share": float(own["seconds"].sum() / seconds),
+                "left_out": reasons[0] if reasons else None,
+            }

@@ -1,1 +1,47 @@
-"""Train many model replicas on few devices."""
+"""Train many model replicas on few devices: federated, on graphs, by local SGD or in subnetworks."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from covey.errors import ConfigError, CoveyError, TrainingError
+
+if TYPE_CHECKING:
+    from covey.api import load, run
+    from covey.core.data import Info
+    from covey.core.job import GradientTerm
+    from covey.core.parts import Aggregator, Algorithm, Filter, Message, Mixed, State, Total, Work
+    from covey.dist.world import Axis, World, connect
+    from covey.link.link import Link, attach
+    from covey.results.result import Result
+
+# They are imported on first use, so that the command line answers without waiting for torch.
+_MODULES = {
+    "api": ("run", "load"),
+    "results.result": ("Result",),
+    "dist.world": ("connect", "World", "Axis"),
+    "link.link": ("attach", "Link"),
+    "core.data": ("Info",),
+    "core.job": ("GradientTerm",),
+    "core.parts": ("Algorithm", "Aggregator", "Filter", "Message", "Mixed", "State", "Total", "Work"),
+}
+
+__all__ = [
+    "Aggregator", "Algorithm", "Axis", "ConfigError", "CoveyError", "Filter", "GradientTerm", "Info",
+    "Link", "Message", "Mixed", "Result", "State", "Total", "TrainingError", "Work", "World",
+    "attach", "connect", "load", "run",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("covey")
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"covey.{module}"), name)
+    raise AttributeError(f"module 'covey' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

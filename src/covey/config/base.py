@@ -205,11 +205,13 @@ class Custom(Part):
         target = self.load()
         if not callable(target):
             raise ConfigError(f"{self.name} should be a function, not a {type(target).__name__}.")
-        with blame(f"Could not make {self.attribute}"):
-            made: Callable[..., Any] = (
-                target(**self.options) if inspect.isclass(target) else partial(target, **self.options)
-            )
-        return made
+        function: Callable[..., Any] = target
+        if inspect.isclass(target):
+            with blame(f"Could not make {self.attribute}"):
+                function = target(**self.options)
+        elif self.options:
+            function = partial(target, **self.options)
+        return function
 
 
 def _absolute(name: str) -> str:

@@ -37,14 +37,14 @@ for _tag in ("str", "timestamp"):
     _Constructor.add_constructor(f"tag:yaml.org,2002:{_tag}", _Constructor.text)
 
 
-def read(path: Path) -> Any:
+def read(path: Path, limited: bool = True) -> Any:
     """Read a file. Its text is anchored, so that paths are relative to the file."""
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+            content = file.read(MAX_BYTES + 1 if limited else -1)
     except OSError as error:
         raise ConfigError(f"Could not read the config {path}: {error.strerror}.") from error
-    if len(content) > MAX_BYTES:
+    if limited and len(content) > MAX_BYTES:
         raise ConfigError(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for a config.")
     return parse(content, str(path), path.absolute().parent)
 

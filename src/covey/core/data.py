@@ -114,4 +114,3 @@ class Data:
     record: Mapping[str, Any] = field(default_factory=dict)
     """The content of `data.json`, with its `fingerprint`."""
     augment: Augment | None = None
-    class_weights: Tensor | None = None

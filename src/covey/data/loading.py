@@ -59,7 +59,6 @@ def load_data(
             parts = {name: replace(part, transform=normalizer) for name, part in parts.items()}
     parts = {name: replace(part, device=device) for name, part in parts.items()}
     steps = [step for step in how.augment if not isinstance(step, configs.Normalize)]
-    weights = (saved or record).get("class_weights")
     return Data(
         parts["train"],
         parts.get("val"),
@@ -67,7 +66,6 @@ def load_data(
         info,
         record,
         augment.Recipe(steps, info.classes or 0) if steps else None,
-        torch.tensor(weights, dtype=torch.float32, device=device) if weights else None,
     )
 
 

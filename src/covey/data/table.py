@@ -155,7 +155,8 @@ def _classes(files: Sequence[_Columns], how: Table, known: Sequence[str]) -> lis
 
 def table(how: Table, paths: Mapping[str, Path], numeric: bool, saved: Mapping[str, Any]) -> Loaded:
     """Read the parts. `numeric` says that the target is a number; `saved` fixes the encoding."""
-    record = {key: saved[key] for key in ("features", "categories", "fill", "scaling") if saved}
+    fixed = ("features", "categories", "fill", "scaling", "class_weights")
+    record = {key: saved[key] for key in fixed if key in saved}
     files: dict[str, _Columns] = {}
     encoded = list(record.get("categories", ()))
     for part, path in paths.items():

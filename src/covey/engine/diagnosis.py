@@ -34,7 +34,7 @@ def diagnose(star: Star, executor: Executor) -> tuple[dict[str, float], dict[str
         totals[sorted(own.held)] += weight
         for kind, share in (("mixed", own), ("full", Share(None, everything, everything))):
             group = Group(np.array([client]), share)
-            job = replace(star.local.job(group, round, star.start_of(group), step=0), loss_scale=None)
+            job = replace(star.local.job(group, round, star.local.start_of(group), step=0), loss_scale=None)
             with share.applied():
                 for name, gradient in executor.gradients(job).update.items():
                     sums[f"{kind}/{name}"].add_(gradient[0], alpha=weight)

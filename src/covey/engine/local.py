@@ -14,7 +14,7 @@ from covey.core.job import Job, OptimizerState, Trained
 from covey.core.parts import Algorithm, Filter, Message, State, Work, gathers
 from covey.core.shares import Share
 from covey.core.stepper import is_moment
-from covey.core.tensors import Ints, Tensors, choose, size_in_bytes, upload, wide
+from covey.core.tensors import Ints, Tensors, choose, repeated, size_in_bytes, upload, wide
 from covey.core.updates import Updates
 from covey.engine.planner import Group, Planner
 from covey.engine.setup import Progress, Setup
@@ -58,7 +58,7 @@ class LocalWork:
         self.dense = gathers(setup.aggregator) or setup.describe_updates or setup.gossip is not None
         self.dense |= bool(setup.algorithm.client_state) or any(f.dense for f in setup.filters)
 
-    def names(self, share: Share) -> list[str]:
+    def _names(self, share: Share) -> list[str]:
         """List what a client needs a copy of: what it trains, its buffers, and what is narrowed."""
         network, pieces = self.setup.network, self.setup.shares.pieces
         held = {name for piece in share.held for name in pieces[piece].names}
@@ -66,6 +66,12 @@ class LocalWork:
         trained = held.intersection(network.trainable)
         own = trained | loaded.intersection(network.buffers) | share.windows.keys()
         return [name for name in network.names if name in own]
+
+    def start_of(self, group: Group) -> dict[str, Tensor]:
+        """Return the bound model as a group has it."""
+        model, windows = self.setup.network.tensors(self._names(group.share)), group.share.windows
+        narrowed = {name: window.take(model[name]) for name, window in windows.items()}
+        return repeated(model | narrowed, len(group.clients))
 
     def job(self, group: Group, round: int, start: Tensors, step: int | None = None) -> Job:
         """Describe a group's round, or one step of it."""

@@ -78,7 +78,7 @@ class Progress:
     loss_scale: float | None = None
     clean_steps: int = 0
     lr_factor: float = 1.0
-    watches: dict[str, tuple[float, int]] = field(default_factory=dict)
+    watches: dict[str, tuple[float | None, int]] = field(default_factory=dict)
     """For each use of a metric: its best value, and the evaluations since."""
     stopped_early: bool = False
 
@@ -93,9 +93,6 @@ class Progress:
     def waited(self, use: str, value: float | None, higher: bool, margin: float = 0.0) -> int:
         """Note a metric's new value, and count the evaluations since it last improved."""
         best, waited = self.watches.get(use, (None, 0))
-        if value is not None and (best is None or (value - best if higher else best - value) > margin):
-            self.watches[use] = (value, 0)
-            return 0
-        if best is not None:
-            self.watches[use] = (best, waited + 1)
-        return waited + 1
+        better = value is not None and (best is None or (value - best if higher else best - value) > margin)
+        self.watches[use] = (value, 0) if better else (best, waited + 1)
+        return self.watches[use][1]

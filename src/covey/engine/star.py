@@ -13,7 +13,7 @@ from torch import Tensor
 
 from covey.core.network import placeholder
 from covey.core.parts import Mixed, State, Work
-from covey.core.tensors import Ints, Tensors, repeated, wide
+from covey.core.tensors import Ints, Tensors, wide
 from covey.engine import moves
 from covey.engine.planner import Group
 from covey.engine.residence import Residence
@@ -61,12 +61,6 @@ class Star(Rounds):
         moves.move(self.setup, old, self.residence, self.kept, self.local.store)
         return True
 
-    def start_of(self, group: Group) -> dict[str, Tensor]:
-        """Return the model as a group has it."""
-        model, windows = self.setup.network.tensors(self.local.names(group.share)), group.share.windows
-        narrowed = {name: window.take(model[name]) for name, window in windows.items()}
-        return repeated(model | narrowed, len(group.clients))
-
     def groups(self, cohort: Ints, round: int) -> Iterator[Group]:
         """Yield the groups that this process trains."""
         network = self.setup.network
@@ -85,7 +79,7 @@ class Star(Rounds):
         tally, sums = Tally(), Sums(self.setup, self.residence)
         with self.clock.phase("local steps"):
             for group in self.groups(cohort, round):
-                start = self.start_of(group)
+                start = self.local.start_of(group)
                 for sent in self.local.train(group, round, start, self.shared, tally, step):
                     with self.clock.phase("exchange"):
                         sums.add(sent)

@@ -60,10 +60,10 @@ def layer_lists(module: nn.Module) -> list[str]:
     return [f"{name}.*" for name in outermost if lists[name]]
 
 
-def export(module: Any, repo: str, folder: Path) -> None:
+def export(module: Any, repo: str | None, folder: Path) -> None:
     """Write a folder that `from_pretrained` opens, with the tokenizer if there is one."""
     module.save_pretrained(folder)
-    if module.main_input_name == "input_ids":
+    if repo and module.main_input_name == "input_ids":
         auto = needs("transformers", "huggingface").AutoTokenizer
         try:
             tokenizer = auto.from_pretrained(repo)

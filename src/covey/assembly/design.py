@@ -1,0 +1,144 @@
+"""All that follows from a config and its data, before any weight is made or any process talks."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from covey.assembly import checks, parts, scoring
+from covey.assembly.model import Blueprint
+from covey.config.base import Duration
+from covey.config.schema import Config
+from covey.config.subnetworks import Blocks
+from covey.config.topology import Star
+from covey.core import placement
+from covey.core.data import Data
+from covey.core.feed import Batching
+from covey.core.seeds import Seeds
+from covey.core.shares import Piece, Shares, Whole
+from covey.core.tensors import Ints
+from covey.errors import ConfigError, blame
+from covey.executors.stacked.probe import SAMPLES
+from covey.models import pretrained
+from covey.subnetworks.blocks import BlockShares
+from covey.subnetworks.flops import flops_ratio
+from covey.subnetworks.survey import survey
+from covey.subnetworks.width import WidthShares
+from covey.topologies.sampling import Cohorts
+
+if TYPE_CHECKING:
+    from covey.topologies.mixing import Weighted
+
+
+class Design:
+    """The same on every process. `covey plan` prints it."""
+
+    def __init__(self, config: Config, data: Data, device: torch.device, processes: int) -> None:
+        self.config, self.data, self.processes = config, data, processes
+        self.seeds, client, sizes = Seeds(config.seed), config.client, data.train.sizes
+        checks.check_counts(config, data)
+        self.synchronous = config.algorithm.name == "sync_sgd"
+        steps = client.steps or (1 if self.synchronous else None)
+        self.batching = Batching(
+            client.batch_size, client.shuffle, client.drop_last, client.epochs or 1, steps, client.accumulate
+        )
+        self.cohorts = self._cohorts()
+        self.work = self.batching.samples_per_round(sizes)
+        self._per_epoch = float(sizes.sum() / (self.cohorts.chances() @ self.work))
+        self._plain_rounds, self.stretch = config.rounds.in_rounds(0, self._per_epoch), 1.0
+
+        self.blueprint = Blueprint(config, data.info, data.record, device)
+        self.network = network = self.blueprint.network
+        self.example = checks.spread(data.train, SAMPLES)
+        output = checks.check_fit(network, data, self.example)
+        self.personal = parts.personal_names(config, network)
+        checks.check_training(config, network, data, self.batching, self.example, self.personal)
+        self.evaluation = scoring.evaluation_for(config, network, self.example, output)
+        scoring.check_watched(config, data, self.evaluation)
+
+        self.shares = self._shares()
+        self.rounds = math.floor(self._plain_rounds * self.stretch + 0.5)
+        self.algorithm = parts.algorithm_for(config.algorithm)
+        self.aggregator = parts.aggregator_for(config, self.algorithm)
+        self.filters = parts.filters_for(config, network, data, self.example, self.cohorts, self.rounds)
+        self.optimizer, self.lr = parts.optimizer_for(config, network)
+        if client.scale_lr:
+            self.lr *= self._scale_count(client.scale_lr.by) * client.batch_size / client.scale_lr.base_batch
+        self.graph = self._graph()
+        self.homes = self._homes()
+
+    def length(self, duration: Duration) -> float:
+        """Give a stretch of a schedule in rounds, unrounded."""
+        return duration.exact(self._plain_rounds, self._per_epoch) * self.rounds / self._plain_rounds
+
+    def every(self, duration: Duration) -> int:
+        """Give an interval in whole rounds."""
+        rounds = math.floor(self._plain_rounds * self.stretch + 0.5)
+        return max(1, duration.in_rounds(rounds, self._per_epoch))
+
+    def _cohorts(self) -> Cohorts:
+        config, sizes = self.config, self.data.train.sizes
+        star = config.topology if isinstance(config.topology, Star) else Star()
+        central = config.privacy is not None and config.privacy.name == "central"
+        kind = "independent" if central else star.sampling
+        return Cohorts(sizes, star.sample or len(sizes), self.seeds, kind, config.availability)  # type: ignore[arg-type]
+
+    def _shares(self) -> Shares:
+        how, network, sizes = self.config.subnetworks, self.network, self.data.train.sizes
+        if how is None:
+            return Whole((Piece(network.names),))
+        one, shares = self.example.map(lambda tensor: tensor[:1].clone()), None
+        if isinstance(how, Blocks):
+            known = self.config.model.name in ("resnet", "gpt", "swin") or pretrained.is_pretrained(network.module)
+            globs = how.modules or (pretrained.layer_lists(network.module) if known else ())
+            blocks = survey(network, globs, partial(network.forward, one))
+            shares = dealt = BlockShares(how, network, blocks, sizes > 0, self.seeds)
+            with network.evaluating(), blame("model fails when subnetworks leave blocks out"):
+                with dealt.masked(dealt.of(int(np.argmin(dealt.table(1).sum(1))), 1).held):
+                    network.forward(one)
+        found: Shares = shares or WidthShares(how, network, len(sizes))  # type: ignore[arg-type]
+        if how.equal_flops:
+            self.stretch = flops_ratio(network, found, np.flatnonzero(sizes), one)
+        if shares and isinstance(how, Blocks) and how.reshuffle_every:
+            shares.every = self.every(how.reshuffle_every)
+        return found
+
+    def _scale_count(self, by: str) -> float:
+        count = float(self.cohorts.sample)
+        if by == "holders" and isinstance(self.shares, BlockShares) and self.shares.dealt.any():
+            count *= self.shares.table(1)[:, self.shares.dealt].mean()
+        return count
+
+    def _graph(self) -> Weighted | None:
+        how, algorithm = self.config.topology, self.algorithm
+        if algorithm.shared_state and (self.config.subnetworks or not isinstance(how, Star)):
+            raise ConfigError("An algorithm with shared_state needs a star without subnetworks.")
+        if isinstance(how, Star):
+            return None
+        if type(algorithm).receive is not parts.Algorithm.receive or any(
+            type(part).on_total is not parts.Filter.on_total for part in self.filters.chain
+        ):
+            raise ConfigError("A part with receive or on_total acts on a star's sum, and a graph has none.")
+        from covey.topologies.graphs import graph_for  # networkx and SciPy take a while to load.
+
+        return graph_for(how, self.data.train.ids, self.seeds, self.config.availability == 1)
+
+    def _homes(self) -> Ints | None:
+        """Fix each client's process, if it keeps state or is there in every round."""
+        if self.graph:
+            return self.graph.homes(self.processes, self.work)
+        if isinstance(self.shares, BlockShares):  # Those that hold the same go together.
+            return placement.in_stretches(np.lexsort(~self.shares.table(1).T[::-1]), self.work, self.processes)
+        stateful = self.algorithm.keeps_optimizer or self.personal
+        stateful = stateful or any(p.client_state for p in (self.algorithm, *self.filters.chain))
+        if self.config.placement == "dynamic":
+            if stateful:
+                raise ConfigError("placement: dynamic is for clients that keep no state, and these do.")
+            return None
+        if stateful or self.cohorts.chances().min() == 1:
+            return placement.balanced(self.work, self.processes)
+        return None

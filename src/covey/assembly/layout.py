@@ -1,0 +1,34 @@
+"""The content of `layout.json`: what a report needs to know about a run beside its metrics."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from covey.assembly.design import Design
+from covey.data.skew import label_counts
+from covey.subnetworks.blocks import BlockShares
+
+SHOWN_CLIENTS, SHOWN_EDGES = 200, 5000
+
+
+def layout_of(design: Design) -> dict[str, Any]:
+    """Describe the first clients' labels and blocks, the graph, and the metrics."""
+    train, metrics = design.data.train, design.evaluation.metrics
+    layout: dict[str, Any] = {
+        "planned_rounds": design.rounds,
+        "clients": len(train.sizes),
+        "ids": list(train.ids[:SHOWN_CLIENTS]),
+        "higher_is_better": [metric.name for metric in metrics if metric.higher_is_better],
+    }
+    if (counts := label_counts(train, SHOWN_CLIENTS, may_scan=False)) is not None:
+        layout["labels"] = counts.tolist()
+    if isinstance(design.shares, BlockShares):
+        layout["blocks"] = [block.name for block in design.shares.blocks]
+        layout["held"] = design.shares.table(1)[:SHOWN_CLIENTS].astype(int).tolist()
+    if design.graph and len(train.sizes) <= SHOWN_CLIENTS:
+        edges = np.transpose(design.graph.union().nonzero())
+        if len(edges) <= SHOWN_EDGES:
+            layout["edges"] = edges.tolist()
+    return layout

@@ -1,0 +1,74 @@
+"""The network of a run, its shares, and the weights that this process needs."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from covey.config import evaluation as losses
+from covey.config.base import Custom
+from covey.config.schema import Config
+from covey.config.subnetworks import Blocks
+from covey.core import losses as builtin
+from covey.core.data import Info
+from covey.core.network import Network, placeholder
+from covey.errors import ConfigError
+from covey.models import building, pretrained
+
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def loss_for(how: losses.LossConfig | None, weights: Tensor | None, device: torch.device) -> builtin.Loss | None:
+    """Build the loss that the config names."""
+    if isinstance(how, Custom):
+        loss = how.bound()
+        return loss.to(device) if isinstance(loss, nn.Module) else loss
+    if isinstance(how, losses.CrossEntropy):
+        return builtin.CrossEntropy(how.label_smoothing, weights)
+    if isinstance(how, losses.Bce):
+        return builtin.BinaryCrossEntropy(weights)
+    return None if how is None else builtin.MeanSquaredError()
+
+
+class Blueprint:
+    """A network on its device. With blocks, its parameters are stand-ins until `fill`."""
+
+    def __init__(
+        self, config: Config, info: Info, record: Mapping[str, Any], device: torch.device, whole: bool = False
+    ) -> None:
+        self._config, self._aside = config, dict[str, Tensor]()
+        self._sparing = isinstance(config.subnetworks, Blocks) and not whole
+        self._hollow = self._sparing and building.can_be_hollow(config)
+        module = (building.build_hollow if self._hollow else building.build)(config, info, record)
+        if pretrained.is_pretrained(module):
+            pretrained.without_cache(module)
+        if self._sparing:
+            for name, parameter in module.named_parameters():
+                self._aside[name], parameter.data = parameter.data, placeholder(parameter, device)
+        listed = record.get("class_weights")
+        weights = torch.tensor(listed, dtype=torch.float32, device=device) if listed else None
+        loss, precision = loss_for(config.loss, weights, device), PRECISIONS[config.precision]
+        self.network = Network(module.to(device).train(), loss, device, precision, weights)
+        if not self.network.trainable:
+            raise ConfigError("model has no parameter that requires a gradient.")
+
+    def fill(self, names: Collection[str]) -> None:
+        """Give these tensors their first values. The other parameters stay stand-ins."""
+        network, source = self.network, self._config.model.init_from
+        if self._sparing and not self._hollow:
+            network.bind({name: value for name, value in self._aside.items() if name in names})
+        self._aside = {}
+        if source:
+            building.load_weights(network, source, names)
+        elif self._hollow:
+            building.fill(network, names, self._config.seed)
+        for name in network.names:
+            tensor = network.tensor(name)
+            if name in names:  # They are changed in place, so they can't be expanded views.
+                tensor = tensor.contiguous() if 0 in tensor.stride() else tensor
+                network.bind({name: tensor.to(network.device)})
+            elif name in network.parameters:
+                network.bind({name: placeholder(tensor, network.device)})

@@ -1,0 +1,189 @@
+"""One process's part in a run, from claiming the folder to the summary."""
+
+from __future__ import annotations
+
+import logging
+import os
+import secrets
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from covey import signals
+from covey.assembly import engine
+from covey.assembly.design import Design
+from covey.assembly.layout import layout_of
+from covey.assembly.loop import Loop
+from covey.assembly.records import Records
+from covey.config.compare import check_resume
+from covey.config.data import CustomData
+from covey.config.loading import dump, to_yaml
+from covey.config.schema import Config
+from covey.core.data import Data
+from covey.data.loading import load_data
+from covey.dist.exchange import Exchange
+from covey.dist.spawn import cores
+from covey.dist.watch import watched
+from covey.dist.world import World, connect
+from covey.engine.rounds import Rounds
+from covey.engine.setup import FIRST_LOSS_SCALE, Progress
+from covey.errors import ConfigError
+from covey.runs import checkpoints, console
+from covey.runs.deadline import deadline
+from covey.runs.folder import RunFolder, new_folder
+from covey.runs.storage import replacing, write_json
+from covey.runs.trackers import Trackers
+
+log = logging.getLogger("covey")
+
+
+@dataclass(frozen=True)
+class Order:
+    """What the user asked for."""
+
+    config: Config
+    out: Path | None
+    resume: bool
+    stop_after: int | None
+    quiet: bool
+    started: float
+
+
+@dataclass(frozen=True)
+class _Past:
+    """What rank 0 found in the folder."""
+
+    path: Path
+    finished: bool = False
+    fingerprint: str | None = None
+    run_id: str | None = None
+    checkpoint: checkpoints.Checkpoint | None = None
+
+
+def execute(order: Order) -> tuple[Path, str]:
+    """Run, and return the folder with `finished`, `paused` or `interrupted`."""
+    with ExitStack() as stack:
+        asked = stack.enter_context(signals.caught())
+        world = stack.enter_context(connect(device=order.config.device))
+        level = logging.ERROR if not world.is_main else logging.WARNING if order.quiet else logging.INFO
+        stack.enter_context(console.printing(level))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(watched(world))
+        if world.local_size > 1 and "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, min(cores(), (os.cpu_count() or 1) // world.local_size)))
+        with world.together():
+            found = _claim(order, stack) if world.is_main else None
+        past = world.broadcast_object(found)
+        assert past is not None
+        if past.finished:
+            log.info("The run in %s has finished already.", past.path)
+            return past.path, "finished"
+        design, rounds, facts = _prepare(order, world, past)
+        records = Records(RunFolder(past.path), design, rounds, facts)
+        end = deadline(order.started, order.config.time_limit) if world.is_main else float("inf")
+        loop, done = Loop(design, rounds, records, asked, end, order.stop_after), rounds.progress.round
+        hows = order.config.track if world.is_main else ()
+        trackers = Trackers(hows, past.path, facts["run_id"], done, dump(order.config))
+        with closing(trackers), console.progress(done, design.rounds) as show:
+
+            def report(row: Mapping[str, Any]) -> None:
+                show(row)
+                trackers.log(row)
+
+            status = loop.run(report)
+        records.finish(status)
+        if order.config.record.profile:
+            _print_profile(rounds, past.path)
+        verb = "Finished" if status == "finished" else "Paused, to go on with --resume,"
+        log.info("%s after round %d. The run is in %s", verb, rounds.progress.round, past.path)
+        return past.path, status
+
+
+def _claim(order: Order, stack: ExitStack) -> _Past:
+    folder = RunFolder(order.out or new_folder())
+    stack.enter_context(folder.claimed(order.resume))
+    if not folder.holds_run():
+        return _Past(folder.path)
+    saved = folder.config()
+    check_resume(saved, order.config)
+    finished = folder.json("summary").get("status") == "finished"
+    if finished and saved["rounds"] == dump(order.config)["rounds"]:
+        return _Past(folder.path, finished=True)
+    fingerprint, run_id = folder.json("data")["fingerprint"], folder.json("layout")["run_id"]
+    return _Past(folder.path, False, fingerprint, run_id, checkpoints.newest(folder.path))
+
+
+def _data(config: Config, world: World, past: _Past) -> Data:
+    busy = 1 if world.device.type == "cuda" else torch.get_num_threads()
+    spare = max(0, cores() // world.local_size - busy)
+    # The user's function may download or prepare files, so rank 0 goes first.
+    with world.main_first() if isinstance(config.data, CustomData) else world.together():
+        if not past.path.is_dir():
+            raise ConfigError(f"{past.path} is not there on rank {world.rank}. All processes must share it.")
+        data = load_data(config, world.device, spare)
+    fingerprints = set(world.gather_objects(data.record["fingerprint"]))
+    if len(fingerprints) > 1:
+        raise ConfigError("data differs between the processes. Seed what the function draws from.")
+    if past.fingerprint not in (None, *fingerprints):
+        raise ConfigError(
+            f"data is not what the run in {past.path} began with: its fingerprint has changed. "
+            "Put the data back, or start a new run with another --out."
+        )
+    return data
+
+
+def _prepare(order: Order, world: World, past: _Past) -> tuple[Design, Rounds, dict[str, Any]]:
+    config, exchange, saved = order.config, Exchange(world), past.checkpoint
+    progress = Progress(loss_scale=FIRST_LOSS_SCALE if config.precision == "fp16" else None)
+    wanted: str = config.executor
+    if saved:
+        progress = Progress(**saved.manifest["progress"])
+        wanted = saved.manifest["executor"] if wanted == "auto" else wanted
+    data = _data(config, world, past)
+    with world.together():
+        design = Design(config, data, world.device, world.size)
+        del data  # So that a process can free the clients that it never trains.
+        if progress.round > design.rounds:
+            raise ConfigError(f"rounds is {design.rounds}, but the run has done {progress.round}.")
+        layout = layout_of(design) if world.is_main else {}
+        setup, reason = engine.set_up(design, exchange, progress, wanted)
+    # If a process's share of the model can't be stacked, the run goes by that one.
+    choices = [choice for choice in exchange.gather((setup.executor.name, reason)) if choice[1]]
+    name, reason = min(choices)
+    if wanted != config.executor:
+        reason = "the run began with it"
+    facts = {"executor": name, "run_id": past.run_id or secrets.token_hex(8)}
+    rounds = engine.start(design, setup, progress, name)
+    with world.together():
+        if saved:
+            rounds.restore(saved.read)
+            rounds.clock.seconds |= saved.manifest["seconds"]
+        if world.is_main:
+            _begin(RunFolder(past.path), design, layout | facts, saved)
+    where = f"{world.size} process{'es' * (world.size > 1)} on {world.device.type}"
+    log.info("%d clients, %d rounds, %s.", len(design.data.train.sizes), design.rounds, where)
+    log.info("Executor: %s, since %s.", name, reason)
+    if saved:
+        log.info("Resuming after round %d.", progress.round)
+    return design, rounds, facts
+
+
+def _begin(folder: RunFolder, design: Design, layout: dict[str, Any], saved: checkpoints.Checkpoint | None) -> None:
+    folder.rewind(saved.manifest["lengths"] if saved else {})
+    checkpoints.tidy(folder.path, saved)
+    write_json(folder.path / "data.json", design.data.record)
+    write_json(folder.path / "layout.json", layout)
+    with replacing(folder.path / "config.yaml") as file:
+        file.write(to_yaml(design.config).encode())
+
+
+def _print_profile(rounds: Rounds, folder: Path) -> None:
+    seconds, count = rounds.clock.seconds, max(rounds.progress.round, 1)
+    log.info("Where the time of a round went on rank 0:")
+    for phase, spent in seconds.items():
+        log.info("  %-12s %9.2f ms  %3.0f%%", phase, 1000 * spent / count, 100 * spent / sum(seconds.values()))
+    log.info("A torch profiler trace of one round is in %s", folder / "trace.json")

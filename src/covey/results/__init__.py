@@ -1,0 +1,1 @@
+"""What is done with finished runs: loading, scoring, predicting, reporting and sweeping."""

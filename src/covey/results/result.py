@@ -1,0 +1,84 @@
+"""A run, as Python gives it back."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from covey.config.loading import load
+from covey.config.schema import Config
+from covey.errors import ConfigError
+from covey.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    import torch
+
+    from covey.core.network import Network
+
+
+class Result:
+    """What `covey.run` and `covey.load` return. Everything is read on first use."""
+
+    def __init__(
+        self, folder: RunFolder, config: Config | None = None, objects: Mapping[str, Any] | None = None
+    ) -> None:
+        self._folder, self._config, self._objects = folder, config, objects
+
+    @property
+    def path(self) -> Path:
+        """The run's folder."""
+        return self._folder.path
+
+    @cached_property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The rows of `metrics.jsonl`."""
+        return self._folder.rows()
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """The content of `summary.json`."""
+        return self._folder.json("summary")
+
+    @property
+    def status(self) -> str:
+        """`finished`, `paused` or `interrupted`, and `unfinished` if it is going or has crashed."""
+        return str(self.summary.get("status", "unfinished"))
+
+    @cached_property
+    def model(self) -> torch.nn.Module:
+        """The final model, on the CPU and in evaluation mode."""
+        config = self._config or load(self._folder.config(), objects=self._objects)
+        return saved_network(self._folder, config).module
+
+    def __repr__(self) -> str:
+        return f"Result({str(self.path)!r}, {self.status})"
+
+
+def saved_network(
+    folder: RunFolder, config: Config, name: str = "model", device: torch.device | None = None
+) -> Network:
+    """Rebuild a run's model, with the weights of `model` or `best` and their blocks' scales."""
+    import torch
+    from safetensors import safe_open
+
+    from covey.assembly.model import Blueprint
+    from covey.data.loading import recorded_info
+    from covey.subnetworks import masks
+
+    path, record = folder.path / f"{name}.safetensors", folder.json("data")
+    if not path.exists():
+        when = "when a run ends or pauses" if name == "model" else "if checkpoint.best is set"
+        raise ConfigError(f"{path} does not exist. It is written {when}.")
+    config = config.model_copy(update={"model": config.model.model_copy(update={"init_from": path})})
+    with torch.random.fork_rng([]):
+        blueprint = Blueprint(config, recorded_info(record), record, device or torch.device("cpu"), whole=True)
+    network = blueprint.network
+    blueprint.fill(set(network.names))
+    with safe_open(path, "pt") as file:
+        scales = json.loads((file.metadata() or {}).get("scales", "{}"))
+    masks.install(network.module, masks.scaled(network.module, scales))
+    network.module.eval()
+    return network

@@ -1,0 +1,125 @@
+"""Checkpoints: a folder of safetensors files and a manifest, which appears whole or not at all."""
+
+from __future__ import annotations
+
+import logging
+import shutil
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from torch import Tensor
+
+from covey.dist.exchange import Exchange
+from covey.errors import ConfigError
+from covey.runs.storage import NewerFormat, read_json, write_json, writing
+from covey.runs.tensorfile import checksum, write_tensors
+
+log = logging.getLogger("covey")
+
+KEEP = 2
+FILE_BYTES, FILE_TENSORS = 1 << 28, 20_000
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """One that has been checked."""
+
+    path: Path
+    manifest: dict[str, Any]
+
+    @cached_property
+    def _keys(self) -> dict[Path, list[str]]:
+        found = {}
+        for path in (self.path / name for name in self.manifest["files"]):
+            with safe_open(path, "pt") as file:
+                found[path] = list(file.keys())
+        return found
+
+    def read(self, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
+        """Read the tensors whose keys pass the test."""
+        tensors = {}
+        for path, keys in self._keys.items():
+            if chosen := list(filter(wanted, keys)):
+                with safe_open(path, "pt") as file:
+                    tensors |= {key: file.get_tensor(key).clone() for key in chosen}
+        return tensors
+
+
+def _complete(run: Path) -> list[Path]:
+    return sorted((run / "checkpoints").glob("round-*"))
+
+
+def _verified(path: Path) -> Checkpoint:
+    manifest = read_json(path / "manifest.json")
+    for name, crc in manifest["files"].items():
+        if not (path / name).is_file() or checksum(path / name) != crc:
+            raise ConfigError(f"{path / name} is missing, cut off or damaged.")
+    return Checkpoint(path, manifest)
+
+
+def newest(run: Path) -> Checkpoint | None:
+    """Return the newest sound checkpoint, or None if none was ever written."""
+    problems = []
+    for path in reversed(_complete(run)):
+        try:
+            checkpoint = _verified(path)
+        except NewerFormat:
+            raise
+        except ConfigError as error:
+            problems.append(str(error))
+            continue
+        if problems:
+            log.warning("%s Falling back to the checkpoint before, %s.", problems[0], path.name)
+        return checkpoint
+    if problems:
+        raise ConfigError(f"No checkpoint can be resumed from: {' '.join(problems)}")
+    return None
+
+
+def tidy(run: Path, resumed: Checkpoint | None) -> None:
+    """Remove what a crash left half written, and set damaged checkpoints aside."""
+    for path in (run / "checkpoints").glob(".*"):
+        shutil.rmtree(path, ignore_errors=True)
+    for path in _complete(run):
+        if resumed and path > resumed.path:
+            path.rename(path.with_name(f"damaged-{path.name}-{time.time_ns()}"))
+
+
+def _in_files(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    part: dict[str, Tensor] = {}
+    size = 0
+    for key, tensor in tensors.items():
+        if part and (size + tensor.nbytes > FILE_BYTES or len(part) == FILE_TENSORS):
+            yield part
+            part, size = {}, 0
+        part[key], size = tensor, size + tensor.nbytes
+    if part:
+        yield part
+
+
+def save(
+    run: Path, round: int, tensors: Mapping[str, Tensor], manifest: Mapping[str, Any], exchange: Exchange
+) -> None:
+    """Write each process's tensors, and rank 0's manifest."""
+    final = run / "checkpoints" / f"round-{round:09d}"
+    partial, files = final.with_name(f".{final.name}"), {}
+    try:
+        for number, part in enumerate(_in_files(tensors)):
+            path = partial / f"part-{exchange.rank}-{number}.safetensors"
+            write_tensors(path, part)
+            files[path.name] = checksum(path)
+        everyone = {name: crc for own in exchange.gather(files) for name, crc in own.items()}
+        if exchange.rank == 0:
+            write_json(partial / "manifest.json", {**manifest, "files": everyone})
+            with writing(final):
+                partial.rename(final)
+                for old in _complete(run)[:-KEEP]:  # Renamed first, so that none is half there.
+                    shutil.rmtree(old.rename(old.with_name(f".{old.name}")))
+    except Exception:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise

@@ -1,0 +1,83 @@
+"""What a run prints: a live bar on a terminal, and plain lines in a log."""
+
+from __future__ import annotations
+
+import logging
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+log = logging.getLogger("covey")
+
+QUIET_SECONDS = 30
+_SHOWN = re.compile(r"train_loss|(val|test)_.*(?<!_mean)(?<!_worst)(?<!_p10)|epsilon|consensus.*")
+
+
+def printable(text: str) -> str:
+    """Escape the control characters in users' names, which a terminal would obey."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+class _Printer(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        text = printable(("warning: " if warning else "") + record.getMessage())
+        print(text, file=sys.stderr if warning else sys.stdout, flush=True)
+
+
+@contextmanager
+def printing(level: int) -> Iterator[None]:
+    """Print covey's messages from this level up."""
+    before = log.level, log.propagate, log.handlers
+    log.setLevel(level)
+    log.propagate, log.handlers = False, [*(h for h in before[2] if type(h) is not _Printer), _Printer()]
+    try:
+        yield
+    finally:
+        log.setLevel(before[0])
+        log.propagate, log.handlers = before[1:]
+
+
+def _figures(row: Mapping[str, Any]) -> dict[str, str]:
+    shown = {key: value for key, value in row.items() if _SHOWN.fullmatch(key)}
+    return {key: f"{key} {'-' if v is None else format(v, '.4g')}" for key, v in shown.items()}
+
+
+@contextmanager
+def progress(done: int, rounds: int) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+    """Yield what shows a finished round."""
+    if not log.isEnabledFor(logging.INFO) or not sys.stdout.isatty():
+        yield _Lines(done, rounds)
+        return
+    from rich import progress as bars
+
+    latest: dict[str, str] = {}
+    columns = (bars.BarColumn(20), bars.MofNCompleteColumn(), bars.TimeRemainingColumn(elapsed_when_finished=True))
+    with bars.Progress(*columns, bars.TextColumn("{task.description}", markup=False)) as bar:
+        task = bar.add_task("", total=rounds, completed=done)
+
+        def show(row: Mapping[str, Any]) -> None:
+            latest.update(_figures(row))
+            brief = sorted(latest, key=lambda k: (k != "train_loss", not k.endswith("accuracy")))[:2]
+            text = printable("  ".join(latest[key] for key in brief))
+            bar.update(task, completed=row["round"], description=text)
+
+        yield show
+
+
+class _Lines:
+    """A line for the first round, each evaluated one, and whenever it has been quiet a while."""
+
+    def __init__(self, done: int, rounds: int) -> None:
+        self._done, self._rounds = done, rounds
+        self._began, self._last = time.monotonic(), -float(QUIET_SECONDS)
+
+    def __call__(self, row: Mapping[str, Any]) -> None:
+        now, figures, round = time.monotonic() - self._began, _figures(row), row["round"]
+        if len(figures) > 1 or round == self._rounds or now - self._last >= QUIET_SECONDS:
+            self._last, left = now, now / (round - self._done) * (self._rounds - round)
+            clock = f"{left // 3600:.0f}:{left // 60 % 60:02.0f}:{left % 60 // 1:02.0f}"
+            log.info("round %d/%d  %s  %s left", round, self._rounds, "  ".join(figures.values()), clock)

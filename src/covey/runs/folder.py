@@ -1,0 +1,131 @@
+"""A run's folder. Anyone may read it, and one live run at a time writes it."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from covey.config import yaml
+from covey.config.base import plain
+from covey.errors import ConfigError
+from covey.runs.storage import finite, read_json, writing
+
+METRICS, CLIENTS = "metrics.jsonl", "clients.jsonl"
+_OURS = ("config.yaml", METRICS, "model.safetensors", "summary.json", "checkpoints")
+
+
+def new_folder() -> Path:
+    """Make a folder in `runs/`, named after the time."""
+    stamp, number = time.strftime("%Y%m%d-%H%M%S"), 1
+    while True:
+        path = Path("runs", stamp if number == 1 else f"{stamp}-{number}").absolute()
+        with suppress(FileExistsError), _usable(path):
+            if not path.exists():
+                path.mkdir(parents=True)
+                return path
+        number += 1
+
+
+@contextmanager
+def _usable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (PermissionError, NotADirectoryError) as error:
+        raise ConfigError(f"{path} can't be a run's folder: {error.strerror}.") from error
+
+
+class RunFolder:
+    """The files of one run."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).absolute()
+
+    @classmethod
+    def of_run(cls, path: str | os.PathLike[str]) -> RunFolder:
+        """Open a folder that must hold a run."""
+        folder = cls(path)
+        if not folder.holds_run():
+            raise ConfigError(f"{path} holds no run: it has no config.yaml with a data.json.")
+        return folder
+
+    def holds_run(self) -> bool:
+        """Tell whether a run has begun here. `config.yaml` is the last file that its start writes."""
+        return (self.path / "config.yaml").is_file() and (self.path / "data.json").is_file()
+
+    def config(self) -> dict[str, Any]:
+        """Return the resolved config as plain values."""
+        tree: dict[str, Any] = plain(yaml.read(self.path / "config.yaml", limited=False))
+        return tree
+
+    def json(self, name: str) -> dict[str, Any]:
+        """Return `data`, `layout` or `summary`, which is empty while there is none."""
+        path = self.path / f"{name}.json"
+        return read_json(path) if path.exists() else {}
+
+    def rows(self, name: str = METRICS) -> list[dict[str, Any]]:
+        """Return the finished lines of `metrics.jsonl` or `clients.jsonl`."""
+        path = self.path / name
+        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+        try:
+            return [json.loads(line) for line in lines if line.strip()]
+        except ValueError as error:
+            raise ConfigError(f"{path} is damaged: {error}") from error
+
+    @contextmanager
+    def claimed(self, resume: bool) -> Iterator[None]:
+        """Lock the folder for this process. The system frees the lock however the process ends."""
+        from filelock import FileLock, Timeout
+
+        if self.path.is_file():
+            raise ConfigError(f"{self.path} is a file, but a run needs a folder.")
+        with _usable(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / ".lock")
+            try:
+                lock.acquire(timeout=2)  # The processes of a run just killed take a moment to go.
+            except Timeout:
+                raise ConfigError(f"Another run is using {self.path} now.") from None
+        try:
+            if self.holds_run() and not resume:
+                raise ConfigError(
+                    f"{self.path} already holds a run. Continue it with --resume, or give another --out."
+                )
+            if not self.holds_run() and (found := [n for n in _OURS if (self.path / n).exists()]):
+                raise ConfigError(f"A run in {self.path} would overwrite its {found[0]}. Give another --out.")
+            yield
+        finally:
+            lock.release()
+            if {entry.name for entry in self.path.iterdir()} <= {".lock"}:  # It never began.
+                with suppress(OSError):
+                    (self.path / ".lock").unlink(missing_ok=True)
+                    self.path.rmdir()
+
+    def append(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Add lines."""
+        with writing(self.path / name), (self.path / name).open("a") as file:
+            file.write("".join(json.dumps(finite(row)) + "\n" for row in rows))
+
+    def flushed(self) -> dict[str, int]:
+        """Put the lines on the disk, and give each file's length for `rewind`."""
+        lengths = {}
+        for path in (self.path / name for name in (METRICS, CLIENTS)):
+            if path.exists():
+                with writing(path), path.open("ab") as file:
+                    os.fsync(file.fileno())
+                    lengths[path.name] = file.tell()
+        return lengths
+
+    def rewind(self, lengths: Mapping[str, int]) -> None:
+        """Drop the lines that came after a checkpoint, and the summary that counted them."""
+        for path in (self.path / name for name in (METRICS, CLIENTS)):
+            size, kept = path.stat().st_size if path.exists() else 0, lengths.get(path.name, 0)
+            if size < kept:
+                raise ConfigError(f"{path} is cut off: it lacks rounds that the checkpoint has.")
+            if size > kept:
+                os.truncate(path, kept)
+        (self.path / "summary.json").unlink(missing_ok=True)

@@ -1,0 +1,78 @@
+"""Writes files so that a crash or a full disk never leaves half of one."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from covey.errors import ConfigError, TrainingError
+
+FORMAT = 1
+"""The version of run folders and checkpoints."""
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Report a failure to write, such as a full disk."""
+    try:
+        yield
+    except OSError as error:
+        raise TrainingError(
+            f"Could not write {path}: {error.strerror}. Any earlier checkpoint is whole; "
+            "when this is mended, go on with --resume."
+        ) from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Open a file that takes the place of `path` once it is complete and on the disk."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, Mapping):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    """Write an object, with the format's version."""
+    entries = finite({"format": FORMAT, **content}).items()
+    lines = ",\n".join(f" {json.dumps(key)}: {json.dumps(value)}" for key, value in entries)
+    with replacing(path) as file:
+        file.write(f"{{\n{lines}\n}}\n".encode())
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read what `write_json` wrote."""
+    try:
+        content: dict[str, Any] = json.loads(path.read_bytes())
+        newer = content["format"] > FORMAT
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise ConfigError(f"{path} is missing, cut off or not covey's: {error}") from error
+    if newer:
+        raise NewerFormat(f"{path} has format {content['format']}. Upgrade covey to open it.")
+    return content
+
+
+class NewerFormat(ConfigError):
+    """A later release wrote the file."""

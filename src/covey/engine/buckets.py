@@ -60,6 +60,7 @@ class Buckets:
             for name, parameter in self.parameters.items()
         ]
         self._reached: set[str] = set()
+        self._was_reset = False
         self._pending: set[str] | None = None
         self._waits: list[Callable[[], None]] = []
         self.on_arrival: Callable[[], None] = lambda: None
@@ -78,6 +79,7 @@ class Buckets:
         for name, parameter in self.parameters.items():
             view = self._views[name]
             parameter.grad = view if view.dtype == parameter.dtype else None
+        self._was_reset = True
 
     def arm(self, expected: set[str] | None = None) -> None:
         """Send each bucket once the next backward pass has given its `expected` gradients."""
@@ -103,8 +105,12 @@ class Buckets:
                 gradient, view = self.parameters[name].grad, self._views[name]
                 if gradient is None:
                     view.zero_()
-                elif gradient is not view:
+                    self._reached.discard(name)
+                    continue
+                if gradient is not view:
                     view.copy_(local(gradient).detach().to_dense())
+                if not self._was_reset:  # The user's loop may have kept it from an earlier pass.
+                    self._reached.add(name)
             self._waits.append(self._exchange.start_sum(bucket.flat, bucket.ranks))
 
     def finish(self, divisor: Callable[[str], float], clip_norm: float | None) -> bool:

@@ -79,6 +79,7 @@ def saved_network(
     blueprint.fill(set(network.names))
     with safe_open(path, "pt") as file:
         scales = json.loads((file.metadata() or {}).get("scales", "{}"))
-    masks.install(network.module, masks.scaled(network.module, scales))
+    if getattr(config.subnetworks, "rescale", False):
+        masks.install(network.module, masks.scaled(network.module, scales))
     network.module.eval()
     return network

@@ -1,0 +1,128 @@
+"""The config described for editors, as a JSON Schema, and for readers, as a page."""
+
+from __future__ import annotations
+
+import inspect
+import json
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from pydantic.fields import FieldInfo
+from pydantic.json_schema import GenerateJsonSchema
+
+from covey.config.base import Custom, Duration, Part, Section, names
+from covey.config.client import OPTIMIZERS
+from covey.config.loading import unfold
+from covey.config.schema import LISTS, SWITCHED, Config
+
+_OWN = {"type": "string", "pattern": ":"}
+# What may be written in place of a section's keys.
+_SHORT_FORMS: dict[str, Any] = {
+    "Duration": {"type": "integer", "minimum": 0},
+    "TorchOptimizer": {"enum": list(OPTIMIZERS)},
+    "Personalize": {"type": ["string", "array"]},
+}
+
+
+class _Generator(GenerateJsonSchema):
+    def encode_default(self, dft: Any) -> Any:
+        return super().encode_default(unfold(dft))
+
+    def tuple_schema(self, schema: Any) -> Any:
+        listed = super().tuple_schema(schema)
+        return {"anyOf": [listed, listed["items"]]}  # One value stands for a list of one.
+
+
+def json_schema() -> dict[str, Any]:
+    """Describe the config as it may be written, with its short forms."""
+    schema = Config.model_json_schema(schema_generator=_Generator)
+    for title, section in schema["$defs"].items():
+        name, short = section.get("properties", {}).get("name"), _SHORT_FORMS.get(title)
+        if name is not None and short is None:
+            fixed = name.get("enum") or [name.get("const")]
+            short = {"enum": fixed} if fixed[0] else _OWN
+            name.update(short)
+        if short:
+            schema["$defs"][title] = {"anyOf": [section, short]}
+    for key in (*SWITCHED, *LISTS):
+        entry = schema["properties"][key]
+        entry["anyOf"] = [*entry.get("anyOf", ()), {"enum": [None, "none", False, True]}]
+    return {"$schema": _Generator.schema_dialect, **schema}
+
+
+def _sections(annotation: Any) -> Iterator[type[Section]]:
+    if inspect.isclass(annotation) and issubclass(annotation, Section):
+        if annotation not in (Duration, Custom) and annotation.__name__ != "Minutes":
+            yield annotation
+    for argument in get_args(annotation):
+        yield from _sections(argument)
+
+
+def _choices(annotation: Any) -> Iterator[str]:
+    for argument in get_args(annotation):
+        yield from [argument] if type(argument) in (str, int) else _choices(argument)
+
+
+def _one_line(text: str | None) -> str:
+    return " ".join((text or "").split()).replace("|", "\\|")
+
+
+def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    value = field.default.name if isinstance(field.default, Part) else unfold(field.default)
+    if field.default_factory or value in (None, ()) or isinstance(value, dict):
+        return ""
+    return f"`{value if isinstance(value, str) else json.dumps(value)}`"
+
+
+def _rows(fields: dict[str, FieldInfo]) -> list[str]:
+    rows = ["", "| key | default | meaning |", "|---|---|---|"] if fields else []
+    for key, field in fields.items():
+        values = [*_choices(field.annotation)]
+        values += [name for part in _sections(field.annotation) if issubclass(part, Part) for name in names(part)]
+        listed = f" One of: {', '.join(f'`{value}`' for value in values)}." if values else ""
+        rows.append(f"| `{key}` | {_default(field)} | {_one_line(field.description)}{listed} |")
+    return rows
+
+
+def _describe(key: str, field: FieldInfo, seen: set[type]) -> Iterator[str]:
+    sections = [section for section in _sections(field.annotation) if section not in seen]
+    if not sections:
+        return
+    seen.update(sections)
+    yield from ("", f"{'##' if '.' not in key else '###'} `{key}`")
+    fields = [{k: f for k, f in section.model_fields.items() if k != "name"} for section in sections]
+    common = {k: f for k, f in fields[0].items() if len(fields) > 1 and all(k in other for other in fields)}
+    common = {k: f for k, f in common.items() if all(o[k].description == f.description for o in fields)}
+    yield from ["", "For every choice:", *_rows(common)] if common else ()
+    for section, own in zip(sections, fields, strict=True):
+        title = ""
+        if issubclass(section, Part):
+            spelt = ", ".join(f"`{name}`" for name in names(section))
+            title = f"**{spelt or ('Your own' if issubclass(section, Custom) else 'By name')}**: "
+        yield from ("", title + _one_line(section.__doc__), *_rows({k: f for k, f in own.items() if k not in common}))
+    for name, inner in {k: f for own in fields for k, f in own.items()}.items():
+        yield from _describe(f"{key}.{name}", inner, seen)
+
+
+_INTRODUCTION = """# Config reference
+
+`covey schema --markdown` writes this page from the config's types. `covey schema` prints them as a
+JSON Schema, which gives editors completion.
+
+- A part is written `{name: X, option: value}`, and a bare `X` is short for `{name: X}`.
+- Your own is `file.py:attribute` or `package.module:attribute`. Its other keys reach it as keyword
+  arguments, and `args: {...}` carries any whose name covey uses itself.
+- A duration is a number of rounds, `{epochs: n}` in passes over all the training data, or
+  `{fraction: f}` of the run.
+- Paths in a config file are relative to that file, and those in an override to the working
+  directory. One value stands for a list of one, and `null` turns a key off."""
+
+
+def markdown() -> str:
+    """Write the reference page."""
+    lines, seen = [_INTRODUCTION, *_rows(Config.model_fields)], set[type]()
+    for key, field in Config.model_fields.items():
+        lines += _describe(key, field, seen)
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""`covey.attach`: the engine's exchanges inside the user's own training loop."""

@@ -24,7 +24,16 @@ _MODULES = {
     "link.link": ("attach", "Link"),
     "core.data": ("Info",),
     "core.job": ("GradientTerm",),
-    "core.parts": ("Algorithm", "Aggregator", "Filter", "Message", "Mixed", "State", "Total", "Work"),
+    "core.parts": (
+        "Algorithm",
+        "Aggregator",
+        "Filter",
+        "Message",
+        "Mixed",
+        "State",
+        "Total",
+        "Work",
+    ),
 }
 
 __all__ = [

@@ -42,7 +42,9 @@ def run(
     objects = {"model": model, "data": data, "loss": loss, "topology": topology}
     if isinstance(data, Mapping) and "train" in data:
         objects["data"] = partial(dict, data)
-    checked = loading.load(config, [overrides] if isinstance(overrides, str) else overrides, objects=objects)
+    checked = loading.load(
+        config, [overrides] if isinstance(overrides, str) else overrides, objects=objects
+    )
     if resume and out is None:
         raise ConfigError("--resume needs --out, the folder of the run to continue.")
     if stop_after is not None and stop_after < 1:

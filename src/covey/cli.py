@@ -44,7 +44,9 @@ def _version(asked: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[bool, Option("--version", callback=_version, help="Print the version.")] = False,
+    version: Annotated[
+        bool, Option("--version", callback=_version, help="Print the version.")
+    ] = False,
 ) -> None:
     pass
 
@@ -53,10 +55,16 @@ def _options(
 def run(
     config: ConfigFile,
     overrides: Overrides = None,
-    out: Annotated[Path | None, Option(help="The run's folder. By default a new one in runs/.")] = None,
+    out: Annotated[
+        Path | None, Option(help="The run's folder. By default a new one in runs/.")
+    ] = None,
     procs: Procs = 1,
-    resume: Annotated[bool, Option("--resume", help="Continue the run in --out, or start it.")] = False,
-    stop_after: Annotated[int | None, Option(metavar="ROUND", help="Pause after this round.")] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Continue the run in --out, or start it.")
+    ] = False,
+    stop_after: Annotated[
+        int | None, Option(metavar="ROUND", help="Pause after this round.")
+    ] = None,
     profile: Annotated[bool, Option("--profile", help="Show where the time goes.")] = False,
 ) -> None:
     """Train. Under torchrun, srun or mpirun, join that job."""
@@ -72,7 +80,9 @@ def sweep(
     config: ConfigFile,
     out: Annotated[Path, Option(help="The folder for all runs, the report and the CSV.")],
     grid: Annotated[list[str] | None, Argument(help="'key.path=[value, value]'")] = None,
-    jobs: Annotated[int | None, Option(min=1, help="Runs at a time. By default the cores or GPUs.")] = None,
+    jobs: Annotated[
+        int | None, Option(min=1, help="Runs at a time. By default the cores or GPUs.")
+    ] = None,
 ) -> None:
     """Run every combination of some values. Repeat the command to continue."""
     from covey.results.sweep import sweep
@@ -83,8 +93,12 @@ def sweep(
 @app.command()
 def report(
     runs: Annotated[list[Path], Argument(help="Runs' folders, or folders of them.")],
-    out: Annotated[Path | None, Option(help="The page. By default report.html in the one folder, or here.")] = None,
-    figures: Annotated[Path | None, Option(help="Also write the figures there, as PNG and PDF.")] = None,
+    out: Annotated[
+        Path | None, Option(help="The page. By default report.html in the one folder, or here.")
+    ] = None,
+    figures: Annotated[
+        Path | None, Option(help="Also write the figures there, as PNG and PDF.")
+    ] = None,
 ) -> None:
     """Write one self-contained HTML page about some runs."""
     from covey.results.report import write_report
@@ -170,7 +184,9 @@ def init(folder: Annotated[Path, Argument(help="Where to write it.")] = Path()) 
 
 @app.command()
 def schema(
-    markdown: Annotated[bool, Option("--markdown", help="Print the reference page instead.")] = False,
+    markdown: Annotated[
+        bool, Option("--markdown", help="Print the reference page instead.")
+    ] = False,
 ) -> None:
     """Print the config's JSON Schema, for completion in editors."""
     from covey.config import reference

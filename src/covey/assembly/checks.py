@@ -34,7 +34,9 @@ def check_counts(config: Config, data: Data) -> None:
     """Refuse numbers that the clients can't meet."""
     sizes, star = data.train.sizes, config.topology
     sample = star.sample if isinstance(star, Star) else None
-    clients = int(np.count_nonzero(sizes)) if getattr(star, "sampling", "") == "size" else len(sizes)
+    clients = (
+        int(np.count_nonzero(sizes)) if getattr(star, "sampling", "") == "size" else len(sizes)
+    )
     if sample and sample > clients:
         raise ConfigError(
             f"topology.sample is {sample}, but the data has {clients} clients. "
@@ -71,7 +73,11 @@ def check_fit(network: Network, data: Data, example: Batch) -> Output:
 
 def _check_classes(network: Network, output: Output, classes: int | None) -> None:
     values, targets = output.values, output.targets
-    if isinstance(network.loss, CrossEntropy) and isinstance(values, Tensor) and targets is not None:
+    if (
+        isinstance(network.loss, CrossEntropy)
+        and isinstance(values, Tensor)
+        and targets is not None
+    ):
         width = classes_last(values, targets).shape[-1] if values.dim() > 1 else 1
         if classes and width < classes and output.loss is None:
             raise ConfigError(f"model gives {width} outputs, but the data has {classes} classes.")
@@ -87,7 +93,12 @@ def changing_buffers(network: Network, batch: Batch) -> list[str]:
 
 
 def check_training(
-    config: Config, network: Network, data: Data, batching: Batching, example: Batch, personal: frozenset[str]
+    config: Config,
+    network: Network,
+    data: Data,
+    batching: Batching,
+    example: Batch,
+    personal: frozenset[str],
 ) -> None:
     """Refuse what only shows in training mode."""
     with blame("model doesn't fit the data in training mode"):
@@ -104,5 +115,7 @@ def check_training(
         if sizes[lone[0]] == 1 or batching.batch_size == 1:
             advice = "client.drop_last can't help there, so use GroupNorm or LayerNorm"
         client = data.train.ids[lone[0]]
-        with blame(f"Client {client} has a batch of one sample, on which the model fails. {advice}"):
+        with blame(
+            f"Client {client} has a batch of one sample, on which the model fails. {advice}"
+        ):
             changing_buffers(network, _first(example, 1))

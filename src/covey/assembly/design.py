@@ -44,7 +44,12 @@ class Design:
         self.synchronous = config.algorithm.name == "sync_sgd"
         steps = client.steps or (1 if self.synchronous else None)
         self.batching = Batching(
-            client.batch_size, client.shuffle, client.drop_last, client.epochs or 1, steps, client.accumulate
+            client.batch_size,
+            client.shuffle,
+            client.drop_last,
+            client.epochs or 1,
+            steps,
+            client.accumulate,
         )
         self.cohorts = self._cohorts()
         self.work = self.batching.samples_per_round(sizes)
@@ -64,16 +69,24 @@ class Design:
         self.rounds = math.floor(self._plain_rounds * self.stretch + 0.5)
         self.algorithm = parts.algorithm_for(config.algorithm)
         self.aggregator = parts.aggregator_for(config, self.algorithm)
-        self.filters = parts.filters_for(config, network, data, self.example, self.cohorts, self.rounds)
+        self.filters = parts.filters_for(
+            config, network, data, self.example, self.cohorts, self.rounds
+        )
         self.optimizer, self.lr = parts.optimizer_for(config, network)
         if client.scale_lr:
-            self.lr *= self._scale_count(client.scale_lr.by) * client.batch_size / client.scale_lr.base_batch
+            self.lr *= (
+                self._scale_count(client.scale_lr.by)
+                * client.batch_size
+                / client.scale_lr.base_batch
+            )
         self.graph = self._graph()
         self.homes = self._homes()
 
     def length(self, duration: Duration) -> float:
         """Give a stretch of a schedule in rounds, unrounded."""
-        return duration.exact(self._plain_rounds, self._per_epoch) * self.rounds / self._plain_rounds
+        return (
+            duration.exact(self._plain_rounds, self._per_epoch) * self.rounds / self._plain_rounds
+        )
 
     def every(self, duration: Duration) -> int:
         """Give an interval in whole rounds."""
@@ -93,7 +106,9 @@ class Design:
             return Whole((Piece(network.names),))
         one, shares = self.example.map(lambda tensor: tensor[:1].clone()), None
         if isinstance(how, Blocks):
-            known = self.config.model.name in ("resnet", "gpt", "swin") or pretrained.is_pretrained(network.module)
+            known = self.config.model.name in ("resnet", "gpt", "swin") or pretrained.is_pretrained(
+                network.module
+            )
             globs = how.modules or (pretrained.layer_lists(network.module) if known else ())
             blocks = survey(network, globs, partial(network.forward, one))
             shares = dealt = BlockShares(how, network, blocks, sizes > 0, self.seeds)
@@ -122,7 +137,9 @@ class Design:
         if type(algorithm).receive is not parts.Algorithm.receive or any(
             type(part).on_total is not parts.Filter.on_total for part in self.filters.chain
         ):
-            raise ConfigError("A part with receive or on_total acts on a star's sum, and a graph has none.")
+            raise ConfigError(
+                "A part with receive or on_total acts on a star's sum, and a graph has none."
+            )
         from covey.topologies.graphs import graph_for  # networkx and SciPy take a while to load.
 
         return graph_for(how, self.data.train.ids, self.seeds, self.config.availability == 1)
@@ -132,12 +149,16 @@ class Design:
         if self.graph:
             return self.graph.homes(self.processes, self.work)
         if isinstance(self.shares, BlockShares):  # Those that hold the same go together.
-            return placement.in_stretches(np.lexsort(~self.shares.table(1).T[::-1]), self.work, self.processes)
+            return placement.in_stretches(
+                np.lexsort(~self.shares.table(1).T[::-1]), self.work, self.processes
+            )
         stateful = self.algorithm.keeps_optimizer or self.personal
         stateful = stateful or any(p.client_state for p in (self.algorithm, *self.filters.chain))
         if self.config.placement == "dynamic":
             if stateful:
-                raise ConfigError("placement: dynamic is for clients that keep no state, and these do.")
+                raise ConfigError(
+                    "placement: dynamic is for clients that keep no state, and these do."
+                )
             return None
         if stateful or self.cohorts.chances().min() == 1:
             return placement.balanced(self.work, self.processes)

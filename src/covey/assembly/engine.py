@@ -16,6 +16,7 @@ from covey.config.topology import Graph
 from covey.core.data import Data
 from covey.data.rows import Clients
 from covey.dist.exchange import Exchange
+from covey.engine.clock import Clock
 from covey.engine.gossip import OnGraph
 from covey.engine.local import LocalWork
 from covey.engine.planner import Group, Planner
@@ -24,7 +25,6 @@ from covey.engine.rounds import Rounds
 from covey.engine.setup import Gossip, Progress, Setup
 from covey.engine.star import Star
 from covey.engine.sync import Sync
-from covey.engine.clock import Clock
 from covey.executors.choice import choose
 from covey.executors.sequential import Sequential
 from covey.optim.outer import outer_for
@@ -46,20 +46,35 @@ def _gossip(design: Design) -> Gossip | None:
             step *= math.sqrt(stage.fraction)
         elif isinstance(stage, Quantize):
             step *= min(1, stage.bits / 4)
-    return Gossip(design.graph, how.mixings, every, compress.apply, compress.feedback, how.consensus_step or step)
+    return Gossip(
+        design.graph,
+        how.mixings,
+        every,
+        compress.apply,
+        compress.feedback,
+        how.consensus_step or step,
+    )
 
 
 def _placed(design: Design, exchange: Exchange) -> Data:
     """Keep only the samples that this process trains on, and put them on its device."""
     data, device = design.data, exchange.device
     train, val, test = data.train, data.val, data.test
-    assert isinstance(train, Clients) and isinstance(val, Clients | None) and isinstance(test, Clients | None)
+    assert (
+        isinstance(train, Clients)
+        and isinstance(val, Clients | None)
+        and isinstance(test, Clients | None)
+    )
     if design.homes is not None and exchange.size > 1:
         train = train.kept(np.flatnonzero(design.homes == exchange.rank))
-    return replace(data, train=train.on(device), val=val and val.on(device), test=test and test.on(device))
+    return replace(
+        data, train=train.on(device), val=val and val.on(device), test=test and test.on(device)
+    )
 
 
-def set_up(design: Design, exchange: Exchange, progress: Progress, executor: str) -> tuple[Setup, str]:
+def set_up(
+    design: Design, exchange: Exchange, progress: Progress, executor: str
+) -> tuple[Setup, str]:
     """Make the weights and choose the executor, without communicating. Also say why that one."""
     config, network, outer = design.config, design.network, design.config.outer or OuterSgd()
     round = max(progress.round, 1)
@@ -100,7 +115,9 @@ def set_up(design: Design, exchange: Exchange, progress: Progress, executor: str
     group = Group(np.array([sizes.argmax()]), design.shares.of(int(sizes.argmax()), round))
     local = LocalWork(setup, progress, Planner(setup, progress, Clock()))
     job = local.job(group, round, local.start_of(group), step=0)
-    samples = design.filters.prepare(design.example, 0, 0) if design.filters.prepare else design.example
+    samples = (
+        design.filters.prepare(design.example, 0, 0) if design.filters.prepare else design.example
+    )
     cohort = math.ceil(design.cohorts.sample / exchange.size)
     with group.share.applied():
         choice = choose(executor, network, design.optimizer, job, samples, cohort)
@@ -116,6 +133,10 @@ def start(design: Design, setup: Setup, progress: Progress, executor: str) -> Ro
         return OnGraph(setup, progress)
     if not design.synchronous:
         return Star(setup, progress)
-    plain = isinstance(config.aggregate, Mean | None) and not setup.filters and not setup.describe_updates
+    plain = (
+        isinstance(config.aggregate, Mean | None)
+        and not setup.filters
+        and not setup.describe_updates
+    )
     narrows = config.subnetworks is not None and config.subnetworks.name == "width"
     return Sync(setup, progress, overlaps=plain and not narrows and executor == "sequential")

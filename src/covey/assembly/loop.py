@@ -36,7 +36,13 @@ class Loop:
     """`deadline` is by `time.time()`."""
 
     def __init__(
-        self, design: Design, rounds: Rounds, records: Records, asked: Asked, deadline: float, stop_after: int | None
+        self,
+        design: Design,
+        rounds: Rounds,
+        records: Records,
+        asked: Asked,
+        deadline: float,
+        stop_after: int | None,
     ) -> None:
         self._design, self._rounds, self._records = design, rounds, records
         self._asked, self._deadline, self._stop_after = asked, deadline, stop_after or math.inf
@@ -66,7 +72,10 @@ class Loop:
             if progress.round >= self._stop_after:
                 return "paused"
             row = self._diagnose()
-            with self._timed("round"), self._profiled(progress.round == min(first + 1, self._design.rounds - 1)):
+            with (
+                self._timed("round"),
+                self._profiled(progress.round == min(first + 1, self._design.rounds - 1)),
+            ):
                 began = time.perf_counter()
                 found, figures = self._rounds.run()
                 if self._rounds.setup.network.device.type == "cuda":
@@ -81,8 +90,13 @@ class Loop:
             self._keep_best(row)
             if self._is_main:
                 if self._config.record.clients:
-                    ids, logarithmic = self._design.data.train.ids, self._design.aggregator.logarithmic
-                    lines = ({"round": progress.round} | c for c in figures.by_client(ids, logarithmic))
+                    ids, logarithmic = (
+                        self._design.data.train.ids,
+                        self._design.aggregator.logarithmic,
+                    )
+                    lines = (
+                        {"round": progress.round} | c for c in figures.by_client(ids, logarithmic)
+                    )
                     self._records.folder.append(CLIENTS, lines)
                 self._records.folder.append(METRICS, [row])
                 show(finite(row))
@@ -90,7 +104,9 @@ class Loop:
                 with self._timed("checkpoint"):
                     self._records.checkpoint()
                 self._saved_at = time.monotonic()
-        return "finished" if self._is_over() else "interrupted" if pause == INTERRUPTED else "paused"
+        return (
+            "finished" if self._is_over() else "interrupted" if pause == INTERRUPTED else "paused"
+        )
 
     def _is_over(self) -> bool:
         progress = self._rounds.progress
@@ -109,14 +125,24 @@ class Loop:
         return self._rounds.progress.waited(use, finite(row[key]), higher, margin)
 
     def _steer(self, row: Mapping[str, Any]) -> None:
-        progress, schedule, stop = self._rounds.progress, self._config.client.schedule, self._config.early_stop
+        progress, schedule, stop = (
+            self._rounds.progress,
+            self._config.client.schedule,
+            self._config.early_stop,
+        )
         if isinstance(schedule, Plateau) and schedule.metric in row:
             if self._waited("plateau", schedule.metric, row) > schedule.patience:
                 progress.lr_factor *= schedule.factor
                 progress.watches["plateau"] = (progress.watches["plateau"][0], 0)
-        if stop and stop.metric in row and self._waited("stop", stop.metric, row, stop.min_delta) >= stop.patience:
+        if (
+            stop
+            and stop.metric in row
+            and self._waited("stop", stop.metric, row, stop.min_delta) >= stop.patience
+        ):
             progress.stopped_early = True
-            log.info("Stopping early: %s has not improved in %d evaluations.", stop.metric, stop.patience)
+            log.info(
+                "Stopping early: %s has not improved in %d evaluations.", stop.metric, stop.patience
+            )
 
     def _keep_best(self, row: Mapping[str, Any]) -> None:
         key = self._config.checkpoint.best
@@ -128,9 +154,13 @@ class Loop:
         round, every = self._rounds.progress.round, self._config.checkpoint.every
         longest = self._longest
         # What hasn't been timed yet is taken to last a round. The model is written like a checkpoint.
-        closing = (longest["evaluation"] or longest["round"]) + 2 * (longest["checkpoint"] or longest["round"])
+        closing = (longest["evaluation"] or longest["round"]) + 2 * (
+            longest["checkpoint"] or longest["round"]
+        )
         late = time.time() + 1.5 * (longest["round"] + closing) > self._deadline
-        pause = {"paused": SIGNALLED, "interrupted": INTERRUPTED}.get(self._asked.status or "", GO_ON)
+        pause = {"paused": SIGNALLED, "interrupted": INTERRUPTED}.get(
+            self._asked.status or "", GO_ON
+        )
         if isinstance(every, Minutes):
             save = time.monotonic() - self._saved_at >= 60 * every.minutes
         else:
@@ -146,9 +176,13 @@ class Loop:
         if not wanted or round not in map(self._design.every, wanted.at):
             return {}
         assert isinstance(self._rounds, Star)
-        cosines, gradients = diagnose(self._rounds, Sequential(self._design.network, self._design.optimizer))
+        cosines, gradients = diagnose(
+            self._rounds, Sequential(self._design.network, self._design.optimizer)
+        )
         if wanted.save and self._is_main:
-            write_tensors(self._records.folder.path / "gradients" / f"round-{round}.safetensors", gradients)
+            write_tensors(
+                self._records.folder.path / "gradients" / f"round-{round}.safetensors", gradients
+            )
         return cosines
 
     @contextmanager

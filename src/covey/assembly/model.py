@@ -21,7 +21,9 @@ from covey.models import building, pretrained
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def loss_for(how: losses.LossConfig | None, weights: Tensor | None, device: torch.device) -> builtin.Loss | None:
+def loss_for(
+    how: losses.LossConfig | None, weights: Tensor | None, device: torch.device
+) -> builtin.Loss | None:
     """Build the loss that the config names."""
     if isinstance(how, Custom):
         loss = how.bound()
@@ -37,7 +39,12 @@ class Blueprint:
     """A network on its device. With blocks, its parameters are stand-ins until `fill`."""
 
     def __init__(
-        self, config: Config, info: Info, record: Mapping[str, Any], device: torch.device, whole: bool = False
+        self,
+        config: Config,
+        info: Info,
+        record: Mapping[str, Any],
+        device: torch.device,
+        whole: bool = False,
     ) -> None:
         self._config, self._aside = config, dict[str, Tensor]()
         self._sparing = isinstance(config.subnetworks, Blocks) and not whole

@@ -70,7 +70,9 @@ def aggregator_for(config: Config, algorithm: Algorithm) -> Aggregator:
             return robust.TrimmedMean(how.fraction)
         case configs.Krum():
             return robust.Krum(how.faulty, how.select)
-    unweighted = config.topology.name != "star" or (config.privacy and config.privacy.name == "central")
+    unweighted = config.topology.name != "star" or (
+        config.privacy and config.privacy.name == "central"
+    )
     by_samples = (how.weights or algorithm.weights) == "samples" and not unweighted
     return means.BySamples() if by_samples else Aggregator()
 
@@ -99,7 +101,11 @@ def optimizer_for(config: Config, network: Network) -> tuple[ClientOptimizer, fl
     if isinstance(how, Custom):
         kind = how.load()
     else:
-        kind = next(getattr(torch.optim, n) for n in dir(torch.optim) if n.lower() == how.name and n[0].isupper())
+        kind = next(
+            getattr(torch.optim, n)
+            for n in dir(torch.optim)
+            if n.lower() == how.name and n[0].isupper()
+        )
     if not (inspect.isclass(kind) and issubclass(kind, torch.optim.Optimizer)):
         raise ConfigError(f"client.optimizer {how.name} should be a torch.optim.Optimizer class.")
     options = how.options
@@ -171,7 +177,9 @@ def filters_for(
         return data.augment(batch, seed) if data.augment else batch
 
     changes = flips is not None or data.augment is not None
-    return Filters(chain, compress, prepare if changes else None, epsilon, noise and noise.noise_multiplier)
+    return Filters(
+        chain, compress, prepare if changes else None, epsilon, noise and noise.noise_multiplier
+    )
 
 
 def _privacy(

@@ -27,7 +27,9 @@ log = logging.getLogger("covey")
 class Records:
     """`facts` are kept in every checkpoint and in the summary."""
 
-    def __init__(self, folder: RunFolder, design: Design, rounds: Rounds, facts: dict[str, Any]) -> None:
+    def __init__(
+        self, folder: RunFolder, design: Design, rounds: Rounds, facts: dict[str, Any]
+    ) -> None:
         self.folder, self._design, self._rounds, self._facts = folder, design, rounds, facts
         self._exchange, self._network = rounds.setup.exchange, rounds.setup.network
         self._is_main = self._exchange.rank == 0
@@ -36,15 +38,24 @@ class Records:
         """Save all that a resume needs."""
         rounds = self._rounds
         with rounds.clock.phase("checkpoints"):
-            manifest = {**self._facts, "progress": asdict(rounds.progress), "seconds": rounds.clock.seconds}
+            manifest = {
+                **self._facts,
+                "progress": asdict(rounds.progress),
+                "seconds": rounds.clock.seconds,
+            }
             manifest["lengths"] = self.folder.flushed() if self._is_main else {}
-            checkpoints.save(self.folder.path, rounds.progress.round, rounds.state(), manifest, self._exchange)
+            checkpoints.save(
+                self.folder.path, rounds.progress.round, rounds.state(), manifest, self._exchange
+            )
 
     def model(self, name: str) -> None:
         """Write the assembled model, a piece at a time."""
         round, tensors = self._rounds.progress.round, self._rounds.whole_model()
         if self._is_main:
-            metadata = {"round": str(round), "scales": json.dumps(self._design.shares.scales(round))}
+            metadata = {
+                "round": str(round),
+                "scales": json.dumps(self._design.shares.scales(round)),
+            }
             layout = self._network.tensors(self._network.names)
             write_tensors(self.folder.path / f"{name}.safetensors", layout, tensors, metadata)
         else:
@@ -70,7 +81,9 @@ class Records:
             for client in np.flatnonzero(homes == self._exchange.rank).tolist():
                 tensors = {**network.tensors(network.names), **self._rounds.own(client)}
                 path = self.folder.path / "clients" / f"{client}.safetensors"
-                write_tensors(path, tensors, metadata={"client": self._design.data.train.ids[client]})
+                write_tensors(
+                    path, tensors, metadata={"client": self._design.data.train.ids[client]}
+                )
 
     def finish(self, status: str) -> None:
         """Write the models, and last the summary."""
@@ -97,7 +110,11 @@ class Records:
             "last": rows[-1] if rows else None,
             "best": self._best(rows),
             "seconds": rounds.clock.seconds,
-            "versions": {"covey": version("covey"), "torch": torch.__version__, "python": platform.python_version()},
+            "versions": {
+                "covey": version("covey"),
+                "torch": torch.__version__,
+                "python": platform.python_version(),
+            },
         }
         write_json(self.folder.path / "summary.json", summary)
 

@@ -19,14 +19,20 @@ BATCH_VALUES = 1 << 18
 
 def _has_classes(network: Network, output: Output) -> bool:
     values, targets = output.values, output.targets
-    if not isinstance(values, Tensor) or targets is None or isinstance(network.loss, MeanSquaredError):
+    if (
+        not isinstance(values, Tensor)
+        or targets is None
+        or isinstance(network.loss, MeanSquaredError)
+    ):
         return False
     if isinstance(network.loss, Elementwise):
         return True
     if targets.is_floating_point():
         return False
     if is_binary(values, targets):  # Under the user's own loss, these could be counts.
-        return not isinstance(network.loss, CrossEntropy) and bool(((targets == 0) | (targets == 1)).all())
+        return not isinstance(network.loss, CrossEntropy) and bool(
+            ((targets == 0) | (targets == 1)).all()
+        )
     return classes_last(values, targets).shape[:-1].numel() == targets.numel()
 
 
@@ -43,14 +49,26 @@ def evaluation_for(config: Config, network: Network, example: Batch, output: Out
                 float(function(output.values, output.targets))
             metrics[how.key] = Metric(how.key, how.better == "higher", mean=function)
         elif how.name != "loss":
-            many = classes and output.targets is not None and not is_binary(output.values, output.targets)
+            many = (
+                classes
+                and output.targets is not None
+                and not is_binary(output.values, output.targets)
+            )
             if not (many if how.name in ("top5_accuracy", "perplexity") else classes):
-                raise ConfigError(f"metrics {how.name} needs a model that gives a score for each class.")
+                raise ConfigError(
+                    f"metrics {how.name} needs a model that gives a score for each class."
+                )
             metrics[how.name] = BUILTIN[how.name]
-    values = example.tensors()[0][0].numel() + (output.values[0].numel() if isinstance(output.values, Tensor) else 0)
-    size = config.evaluate.batch_size or max(config.client.batch_size, min(1024, BATCH_VALUES // values))
+    values = example.tensors()[0][0].numel() + (
+        output.values[0].numel() if isinstance(output.values, Tensor) else 0
+    )
+    size = config.evaluate.batch_size or max(
+        config.client.batch_size, min(1024, BATCH_VALUES // values)
+    )
     how_often = config.evaluate
-    return Evaluation(list(metrics.values()), size, output.loss is None, how_often.finetune, how_often.clients)
+    return Evaluation(
+        list(metrics.values()), size, output.loss is None, how_often.finetune, how_often.clients
+    )
 
 
 def check_watched(config: Config, data: Data, evaluation: Evaluation) -> None:
@@ -61,11 +79,18 @@ def check_watched(config: Config, data: Data, evaluation: Evaluation) -> None:
             if getattr(config.evaluate, f"{part}_every"):
                 raise ConfigError(f"evaluate.{part}_every is set, but the data has no {part}.")
             continue
-        spreads = [i for i, used in (("", samples.by_client), ("_own", evaluation.own_models)) if used]
-        suffixes = ["", *(f"{infix}_{end}" for infix in spreads for end in ("mean", "worst", "p10"))]
+        spreads = [
+            i for i, used in (("", samples.by_client), ("_own", evaluation.own_models)) if used
+        ]
+        suffixes = [
+            "",
+            *(f"{infix}_{end}" for infix in spreads for end in ("mean", "worst", "p10")),
+        ]
         names = ["loss", *(metric.name for metric in evaluation.metrics)]
         keys += [f"{part}_{name}{suffix}" for name in names for suffix in suffixes]
-    for key, metric in (config.watched | {"checkpoint.best": config.checkpoint.best or keys[0]}).items():
+    for key, metric in (
+        config.watched | {"checkpoint.best": config.checkpoint.best or keys[0]}
+    ).items():
         if metric not in keys:
             hint = suggest(metric, keys, "metrics")
             if metric.startswith("val_") and data.val is None:

@@ -69,7 +69,9 @@ def execute(order: Order) -> tuple[Path, str]:
     with ExitStack() as stack:
         asked = stack.enter_context(signals.caught())
         world = stack.enter_context(connect(device=order.config.device))
-        level = logging.ERROR if not world.is_main else logging.WARNING if order.quiet else logging.INFO
+        level = (
+            logging.ERROR if not world.is_main else logging.WARNING if order.quiet else logging.INFO
+        )
         stack.enter_context(console.printing(level))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(watched(world))
@@ -85,7 +87,10 @@ def execute(order: Order) -> tuple[Path, str]:
         design, rounds, facts = _prepare(order, world, past)
         records = Records(RunFolder(past.path), design, rounds, facts)
         end = deadline(order.started, order.config.time_limit) if world.is_main else float("inf")
-        loop, done = Loop(design, rounds, records, asked, end, order.stop_after), rounds.progress.round
+        loop, done = (
+            Loop(design, rounds, records, asked, end, order.stop_after),
+            rounds.progress.round,
+        )
         hows = order.config.track if world.is_main else ()
         trackers = Trackers(hows, past.path, facts["run_id"], done, dump(order.config))
         with closing(trackers), console.progress(done, design.rounds) as show:
@@ -123,7 +128,9 @@ def _data(config: Config, world: World, past: _Past) -> Data:
     # The user's function may download or prepare files, so rank 0 goes first.
     with world.main_first() if isinstance(config.data, CustomData) else world.together():
         if not past.path.is_dir():
-            raise ConfigError(f"{past.path} is not there on rank {world.rank}. All processes must share it.")
+            raise ConfigError(
+                f"{past.path} is not there on rank {world.rank}. All processes must share it."
+            )
         data = load_data(config, world.device, spare)
     fingerprints = set(world.gather_objects(data.record["fingerprint"]))
     if len(fingerprints) > 1:
@@ -172,7 +179,9 @@ def _prepare(order: Order, world: World, past: _Past) -> tuple[Design, Rounds, d
     return design, rounds, facts
 
 
-def _begin(folder: RunFolder, design: Design, layout: dict[str, Any], saved: checkpoints.Checkpoint | None) -> None:
+def _begin(
+    folder: RunFolder, design: Design, layout: dict[str, Any], saved: checkpoints.Checkpoint | None
+) -> None:
     folder.rewind(saved.manifest["lengths"] if saved else {})
     checkpoints.tidy(folder.path, saved)
     write_json(folder.path / "data.json", design.data.record)
@@ -185,5 +194,10 @@ def _print_profile(rounds: Rounds, folder: Path) -> None:
     seconds, count = rounds.clock.seconds, max(rounds.progress.round, 1)
     log.info("Where the time of a round went on rank 0:")
     for phase, spent in seconds.items():
-        log.info("  %-12s %9.2f ms  %3.0f%%", phase, 1000 * spent / count, 100 * spent / sum(seconds.values()))
+        log.info(
+            "  %-12s %9.2f ms  %3.0f%%",
+            phase,
+            1000 * spent / count,
+            100 * spent / sum(seconds.values()),
+        )
     log.info("A torch profiler trace of one round is in %s", folder / "trace.json")

@@ -57,7 +57,9 @@ def _tree(source: Source) -> dict[str, Any]:
     if isinstance(source, Mapping):
         return dict(source)
     if not isinstance(source, str | os.PathLike):
-        raise ConfigError(f"A config is a path or a mapping, but this is a {type(source).__name__}.")
+        raise ConfigError(
+            f"A config is a path or a mapping, but this is a {type(source).__name__}."
+        )
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises for an unknown ~user)
     tree = yaml.read(path)
     if not isinstance(tree, dict | None):

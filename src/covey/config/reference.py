@@ -80,7 +80,12 @@ def _rows(fields: dict[str, FieldInfo]) -> list[str]:
     rows = ["", "| key | default | meaning |", "|---|---|---|"] if fields else []
     for key, field in fields.items():
         values = [*_choices(field.annotation)]
-        values += [name for part in _sections(field.annotation) if issubclass(part, Part) for name in names(part)]
+        values += [
+            name
+            for part in _sections(field.annotation)
+            if issubclass(part, Part)
+            for name in names(part)
+        ]
         listed = f" One of: {', '.join(f'`{value}`' for value in values)}." if values else ""
         rows.append(f"| `{key}` | {_default(field)} | {_one_line(field.description)}{listed} |")
     return rows
@@ -92,16 +97,28 @@ def _describe(key: str, field: FieldInfo, seen: set[type]) -> Iterator[str]:
         return
     seen.update(sections)
     yield from ("", f"{'##' if '.' not in key else '###'} `{key}`")
-    fields = [{k: f for k, f in section.model_fields.items() if k != "name"} for section in sections]
-    common = {k: f for k, f in fields[0].items() if len(fields) > 1 and all(k in other for other in fields)}
-    common = {k: f for k, f in common.items() if all(o[k].description == f.description for o in fields)}
+    fields = [
+        {k: f for k, f in section.model_fields.items() if k != "name"} for section in sections
+    ]
+    common = {
+        k: f
+        for k, f in fields[0].items()
+        if len(fields) > 1 and all(k in other for other in fields)
+    }
+    common = {
+        k: f for k, f in common.items() if all(o[k].description == f.description for o in fields)
+    }
     yield from ["", "For every choice:", *_rows(common)] if common else ()
     for section, own in zip(sections, fields, strict=True):
         title = ""
         if issubclass(section, Part):
             spelt = ", ".join(f"`{name}`" for name in names(section))
             title = f"**{spelt or ('Your own' if issubclass(section, Custom) else 'By name')}**: "
-        yield from ("", title + _one_line(section.__doc__), *_rows({k: f for k, f in own.items() if k not in common}))
+        yield from (
+            "",
+            title + _one_line(section.__doc__),
+            *_rows({k: f for k, f in own.items() if k not in common}),
+        )
     for name, inner in {k: f for own in fields for k, f in own.items()}.items():
         yield from _describe(f"{key}.{name}", inner, seen)
 

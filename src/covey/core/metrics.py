@@ -40,7 +40,9 @@ def _hits(output: Tensor, target: Tensor, top: int = 1) -> tuple[Tensor, Tensor]
         hits = (output.reshape(target.shape) > 0) == (target > 0.5)
     else:
         logits = classes_last(output, target).reshape(*target.shape, -1)
-        best = logits.argmax(-1, True) if top == 1 else logits.topk(min(top, logits.shape[-1])).indices
+        best = (
+            logits.argmax(-1, True) if top == 1 else logits.topk(min(top, logits.shape[-1])).indices
+        )
         hits = (best == target[..., None]).any(-1)
     counted = (target != IGNORED).reshape(len(target), -1)
     return (hits.reshape(len(target), -1) & counted).sum(1), counted.sum(1)
@@ -55,7 +57,10 @@ def _auroc(output: Tensor, target: Tensor) -> float:
     else:
         scores = classes_last(output, target).flatten(0, -2).double().log_softmax(1)
         counted = target.flatten() != IGNORED
-        scores, truth = scores[counted], target.flatten()[counted, None] == torch.arange(scores.shape[1])
+        scores, truth = (
+            scores[counted],
+            target.flatten()[counted, None] == torch.arange(scores.shape[1]),
+        )
     both = truth.any(0) & ~truth.all(0)
     if not both.any() or not scores.isfinite().all():
         return np.nan

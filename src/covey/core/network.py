@@ -109,7 +109,9 @@ class Network:
                     setattr(module, attribute, value)
 
     @contextmanager
-    def lent(self, names: Iterable[str] = (), trained: Iterable[str] | None = None) -> Iterator[None]:
+    def lent(
+        self, names: Iterable[str] = (), trained: Iterable[str] | None = None
+    ) -> Iterator[None]:
         """Put back afterwards what these names and the scratch buffers are bound to.
 
         If `trained` is given, only those parameters get gradients meanwhile.

@@ -26,7 +26,10 @@ class Stepper:
         self.parameters = parameters
         decayed = [p for name, p in parameters.items() if name not in spec.no_decay]
         spared = [p for name, p in parameters.items() if name in spec.no_decay]
-        groups: list[dict[str, Any]] = [{"params": decayed}, {"params": spared, "weight_decay": 0.0}]
+        groups: list[dict[str, Any]] = [
+            {"params": decayed},
+            {"params": spared, "weight_decay": 0.0},
+        ]
         self._optimizer = spec.kind([group for group in groups if group["params"]], **spec.options)  # type: ignore[call-arg]
         for key, value in (state or {}).items():
             slot, _, name = key.partition("/")

@@ -10,6 +10,7 @@ from covey.core.files import existing
 from covey.data.lazy import natural
 from covey.errors import ConfigError
 
+
 def visible(folder: Path) -> list[Path]:
     """List a folder in natural order, without what operating systems leave there."""
     stray = ("__MACOSX", "Thumbs.db", "desktop.ini")

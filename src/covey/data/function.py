@@ -27,10 +27,14 @@ Collate = Callable[[list[Any]], Any]
 def understand(given: object, collate: Collate | None, workers: int, seeds: Seeds) -> Loaded:
     """Turn what a data function returned into clients."""
     if not isinstance(given, Mapping) or "train" not in given:
-        found = f"the keys {list(given)[:5]}" if isinstance(given, Mapping) else type(given).__name__
+        found = (
+            f"the keys {list(given)[:5]}" if isinstance(given, Mapping) else type(given).__name__
+        )
         raise ConfigError(f"data should return a mapping with the key train, but it gave {found}.")
     if unknown := [key for key in given if key not in PARTS]:
-        raise ConfigError(f"data returned the key {unknown[0]!r}. The keys are train, val and test.")
+        raise ConfigError(
+            f"data returned the key {unknown[0]!r}. The keys are train, val and test."
+        )
     parts = {}
     for name in PARTS:
         if given.get(name) is not None:
@@ -89,7 +93,11 @@ def _in_memory(dataset: Any, where: str) -> Batch | None:
         index = torch.as_tensor(dataset.indices, dtype=torch.long)
         return None if whole is None else whole.map(lambda tensor: tensor[index])
     columns = dataset.tensors if type(dataset) is TensorDataset else dataset
-    if isinstance(columns, tuple | list) and columns and isinstance(columns[-1], Tensor | np.ndarray):
+    if (
+        isinstance(columns, tuple | list)
+        and columns
+        and isinstance(columns[-1], Tensor | np.ndarray)
+    ):
         batch = as_batch([_tensors(column) for column in columns])
         if len(lengths := {len(tensor) for tensor in batch.tensors()}) > 1:
             raise ConfigError(f"data: {where} has inputs and targets of lengths {sorted(lengths)}.")

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from covey.config.data import Leaf
 from covey.core.data import Batch
-from covey.data import leaf_files
 from covey.core.files import GIB, decode, read_bytes
+from covey.data import leaf_files
 from covey.data.files import as_number, number_classes
 from covey.data.leaf_files import User
 from covey.data.rows import Clients, Loaded, TensorRows, tokens
@@ -30,7 +30,8 @@ Array = NDArray[Any]
 def leaf(how: Leaf, paths: Mapping[str, Path], numeric: bool, saved: Mapping[str, Any]) -> Loaded:
     """Read the parts. `numeric` says that the targets are numbers; `saved` fixes the numbering."""
     listed = {
-        part: [_inputs(user, how) for user in leaf_files.users(path)] for part, path in paths.items()
+        part: [_inputs(user, how) for user in leaf_files.users(path)]
+        for part, path in paths.items()
     }
     for part, users in listed.items():
         if not any(len(user.labels) for user in users):
@@ -85,7 +86,9 @@ def _inputs(user: User, how: Leaf) -> User:
     if len(bad := np.argwhere(~np.isfinite(values))):
         raise ConfigError(f"{user}: sample {bad[0][0]} has a missing or infinite input.")
     if how.shape and math.prod(how.shape) != values[0].size:
-        raise ConfigError(f"{user}: {values[0].size} values don't fit data.shape {list(how.shape)}.")
+        raise ConfigError(
+            f"{user}: {values[0].size} values don't fit data.shape {list(how.shape)}."
+        )
     return replace(user, inputs=values.reshape(-1, *how.shape) if how.shape else values)
 
 

@@ -17,8 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey.config.base import suggest
-from covey.core.tensors import Ints
 from covey.core.files import GIB, decode, existing, read_bytes
+from covey.core.tensors import Ints
 from covey.errors import ConfigError
 
 MAX_BYTES = 16 * GIB

@@ -17,7 +17,9 @@ def _labels(samples: Samples, may_scan: bool) -> Ints | None:
     if not may_scan and isinstance(samples.rows, LazyRows) and samples.rows.known_targets is None:
         return None
     labels = samples.labels()
-    return labels if labels is not None and 0 <= labels.min() <= labels.max() < MAX_CLASSES else None
+    return (
+        labels if labels is not None and 0 <= labels.min() <= labels.max() < MAX_CLASSES else None
+    )
 
 
 def label_counts(samples: Samples, clients: int, may_scan: bool = True) -> Ints | None:

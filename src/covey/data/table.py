@@ -121,7 +121,9 @@ def _fitted(columns: _Columns, rows: Ints, how: Table, names: Sequence[str]) -> 
 def _class_weights(how: Table, classes: list[str], labels: Ints | None) -> list[float]:
     if isinstance(how.class_weights, dict):
         if unknown := how.class_weights.keys() - set(classes):
-            raise ConfigError(f"data.class_weights names {min(unknown)}; the classes are {classes}.")
+            raise ConfigError(
+                f"data.class_weights names {min(unknown)}; the classes are {classes}."
+            )
         return [how.class_weights.get(name, 1.0) for name in classes]
     assert labels is not None
     counts = np.bincount(labels, minlength=len(classes))
@@ -173,7 +175,9 @@ def table(how: Table, paths: Mapping[str, Path], numeric: bool, saved: Mapping[s
         record["classes"] = _classes(list(files.values()), how, saved.get("classes", ()))
     for name in () if saved else encoded:
         if len(values := files["train"].words[name][0]) > MAX_CATEGORIES:
-            raise ConfigError(f"The column {name} has over {MAX_CATEGORIES:,} categories, the limit.")
+            raise ConfigError(
+                f"The column {name} has over {MAX_CATEGORIES:,} categories, the limit."
+            )
         record.setdefault("categories", {})[name] = sorted(values)
     record.setdefault("categories", {})
     log.info("Features: %s", ", ".join(record["features"]))
@@ -185,7 +189,9 @@ def table(how: Table, paths: Mapping[str, Path], numeric: bool, saved: Mapping[s
         rows = TensorRows(Batch(inputs[part], targets.float() if numeric else targets))
         by_client = how.client in file.words
         parts[part] = (
-            Clients.owned(rows, *file.words[how.client or ""]) if by_client else Clients.pooled(rows)
+            Clients.owned(rows, *file.words[how.client or ""])
+            if by_client
+            else Clients.pooled(rows)
         )
 
     def fit(train: Clients) -> dict[str, Any]:

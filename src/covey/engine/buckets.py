@@ -34,7 +34,9 @@ class Buckets:
         self, exchange: Exchange, parameters: Mapping[str, Tensor], holders: Mapping[str, Ranks]
     ) -> None:
         self._exchange, self._holders = exchange, holders
-        self.parameters = {n: parameters[n] for n, ranks in holders.items() if exchange.rank in ranks}
+        self.parameters = {
+            n: parameters[n] for n, ranks in holders.items() if exchange.rank in ranks
+        }
         self._buckets: list[_Bucket] = []
         filling: dict[object, _Bucket] = {}
         # The backward pass comes in about the reverse order, and a bucket is sent when its last
@@ -53,7 +55,9 @@ class Buckets:
             shards = [local(self.parameters[name]) for name in bucket.names]
             sizes = [shard.numel() for shard in shards]
             bucket.flat = shards[0].new_zeros(sum(sizes), dtype=wide(shards[0].dtype))
-            for name, shard, part in zip(bucket.names, shards, bucket.flat.split(sizes), strict=True):
+            for name, shard, part in zip(
+                bucket.names, shards, bucket.flat.split(sizes), strict=True
+            ):
                 self._views[name] = part.view(shard.shape)
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(partial(self._arrived, name))

@@ -29,12 +29,16 @@ def diagnose(star: Star, executor: Executor) -> tuple[dict[str, float], dict[str
     }
     totals = torch.zeros(len(pieces), dtype=torch.float64)
     mine = star.planner.mine(star.planner.cohort(round))
-    for client, weight in zip(mine.tolist(), star.weights_by_size(round, mine).tolist(), strict=True):
+    for client, weight in zip(
+        mine.tolist(), star.weights_by_size(round, mine).tolist(), strict=True
+    ):
         own = setup.shares.of(client, round)
         totals[sorted(own.held)] += weight
         for kind, share in (("mixed", own), ("full", Share(None, everything, everything))):
             group = Group(np.array([client]), share)
-            job = replace(star.local.job(group, round, star.local.start_of(group), step=0), loss_scale=None)
+            job = replace(
+                star.local.job(group, round, star.local.start_of(group), step=0), loss_scale=None
+            )
             with share.applied():
                 for name, gradient in executor.gradients(job).update.items():
                     sums[f"{kind}/{name}"].add_(gradient[0], alpha=weight)
@@ -49,6 +53,11 @@ def diagnose(star: Star, executor: Executor) -> tuple[dict[str, float], dict[str
             sums[f"mixed/{name}"] /= total or 1
             sums[f"full/{name}"] /= float(totals[0]) or 1
         if piece.module and names and total:
-            pair = (torch.cat([sums[f"{k}/{n}"].flatten() for n in names]).double() for k in ("mixed", "full"))
-            cosines[f"cosine/{piece.module}"] = float(torch.cosine_similarity(*pair, dim=0, eps=1e-30))  # type: ignore[call-arg]
+            pair = (
+                torch.cat([sums[f"{k}/{n}"].flatten() for n in names]).double()
+                for k in ("mixed", "full")
+            )
+            cosines[f"cosine/{piece.module}"] = float(
+                torch.cosine_similarity(*pair, dim=0, eps=1e-30)
+            )  # type: ignore[call-arg]
     return cosines, sums

@@ -48,7 +48,9 @@ class Evaluation:
         mine = asked[exchange.rank :: exchange.size]
         scores.add(samples, mine)
         if lockstep and len(mine) * exchange.size < len(asked):
-            Scores(network, (), len(everyone)).add(samples, islice(requests(samples, everyone, 1, False), 1))
+            Scores(network, (), len(everyone)).add(
+                samples, islice(requests(samples, everyone, 1, False), 1)
+            )
         return self._summary(scores, samples, exchange)
 
     def _summary(self, scores: Scores, samples: Samples, exchange: Exchange) -> dict[str, float]:
@@ -89,12 +91,16 @@ class Evaluation:
         for number in np.flatnonzero(samples.sizes).tolist():
             client = trained.get(samples.ids[number])
             placed = client is not None and setup.homes is not None
-            if (setup.homes[client] if placed else number % setup.exchange.size) != setup.exchange.rank:  # type: ignore[index]
+            if (
+                setup.homes[client] if placed else number % setup.exchange.size
+            ) != setup.exchange.rank:  # type: ignore[index]
                 continue
             with _bound(setup.network, {} if client is None else rounds.own(client)):
                 tuned = self._tuned(rounds, client) if self.finetune and client is not None else {}
                 with _bound(setup.network, tuned):
-                    scores.add(samples, requests(samples, np.array([number]), self.batch_size, False))
+                    scores.add(
+                        samples, requests(samples, np.array([number]), self.batch_size, False)
+                    )
         return self._summary(scores, samples, setup.exchange)
 
     def _tuned(self, rounds: Rounds, client: int) -> Tensors:
@@ -103,12 +109,22 @@ class Evaluation:
         if not setup.data.train.sizes[client]:
             return {}
         usual = setup.batching
-        batching = Batching(usual.batch_size, usual.shuffle, usual.drop_last, self.finetune, None, usual.accumulate)
+        batching = Batching(
+            usual.batch_size, usual.shuffle, usual.drop_last, self.finetune, None, usual.accumulate
+        )
         feed = Feed.plan(setup.data.train, batching, setup.seeds, clients, 0, setup.prepare)
         start = repeated(network.tensors([*network.trainable, *network.buffers]), 1)
         rates = np.full((1, int(feed.steps[0])), setup.schedule.lr)
         seeds = setup.seeds.integers("finetune", clients)
-        job = Job(feed, start, network.trainable, rates, seeds, loss_scale=rounds.progress.loss_scale, dense=True)
+        job = Job(
+            feed,
+            start,
+            network.trainable,
+            rates,
+            seeds,
+            loss_scale=rounds.progress.loss_scale,
+            dense=True,
+        )
         return {name: stack[0] for name, stack in own_model(job, setup.executor.train(job)).items()}
 
     def _each_on_all_samples(self, rounds: Rounds, samples: Samples) -> dict[str, float]:
@@ -117,7 +133,9 @@ class Evaluation:
         scores = Scores(setup.network, self.metrics, len(setup.homes))
         for client in np.flatnonzero(setup.homes == setup.exchange.rank).tolist():
             with _bound(setup.network, rounds.own(client)):
-                scores.add(samples, requests(samples, everyone, self.batch_size, samples.stackable), client)
+                scores.add(
+                    samples, requests(samples, everyone, self.batch_size, samples.stackable), client
+                )
         return self._spread(scores.finish(setup.exchange)[1], "_own")
 
 

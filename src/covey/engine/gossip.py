@@ -24,7 +24,9 @@ _SLAB = 16
 class Matrix:
     """Some tensors of each client of this process, as [clients, values]."""
 
-    def __init__(self, first: Tensors, clients: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, first: Tensors, clients: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
         self.like = first
         self.sizes = [tensor.numel() for tensor in first.values()]
         self.values = torch.empty(clients, sum(self.sizes), dtype=dtype, device=device)
@@ -33,7 +35,9 @@ class Matrix:
 
     def parts(self, rows: Tensor) -> dict[str, Tensor]:
         """Return views of some rows as the tensors."""
-        columns = zip(self.like.items(), rows.split(self.sizes, 1) if self.like else (), strict=True)
+        columns = zip(
+            self.like.items(), rows.split(self.sizes, 1) if self.like else (), strict=True
+        )
         return {name: part.view(len(rows), *like.shape) for (name, like), part in columns}
 
     def tensors(self, rows: Tensor) -> dict[str, Tensor]:
@@ -78,19 +82,25 @@ class OnGraph(Rounds):
         return upload(rows, self.setup.network.device)
 
     def _models(self, rows: slice | Tensor) -> dict[str, Tensor]:
-        return {n: t for matrix in self._all for n, t in matrix.tensors(matrix.values[rows]).items()}
+        return {
+            n: t for matrix in self._all for n, t in matrix.tensors(matrix.values[rows]).items()
+        }
 
     def _round(self, round: int, cohort: Ints) -> tuple[Figures, dict[str, Any]]:
         setup, tally = self.setup, Tally()
         model = setup.network.tensors([*setup.network.trainable, *setup.network.buffers])
         with self.clock.phase("local steps"):
             for group in self.planner.groups(cohort, round, model, dense=True):
-                start = repeated(model, len(group.clients)) | self._models(self._rows(group.clients))
+                start = repeated(model, len(group.clients)) | self._models(
+                    self._rows(group.clients)
+                )
                 for sent in self.local.train(group, round, start, {}, tally):
                     self._receive(sent, self.outer_rate(round))
             columns = tally.settled()
         with self.clock.phase("waiting"):
-            figures = Figures([group for groups in setup.exchange.gather(columns) for group in groups])
+            figures = Figures(
+                [group for groups in setup.exchange.gather(columns) for group in groups]
+            )
         present, sent_bytes = setup.sampler.cohort(round), 0
         weights = self._how.graph.mixing(round, present)
         for _ in range(self._how.mixings):
@@ -122,7 +132,9 @@ class OnGraph(Rounds):
             part.copy_(choose(sent.counts, sent.buffers[name].long(), part))
         if isinstance(rows, Tensor):  # Those were copies.
             wholes = [*(matrix.values for matrix in self._all), *self._outer.values()]
-            for whole, part in zip(wholes, [values, floats, counters, *state.values()], strict=True):
+            for whole, part in zip(
+                wholes, [values, floats, counters, *state.values()], strict=True
+            ):
                 whole[rows] = part
 
     def _bytes(self, matrices: Sequence[Matrix]) -> int:
@@ -164,9 +176,13 @@ class OnGraph(Rounds):
             public[rows] += arrived
             if not self._how.error_feedback:  # What was lost is forgotten.
                 values[rows] = public[rows]
-        values.add_(mixing.product(public, self._spare).sub_(public), alpha=self._how.consensus_step)
+        values.add_(
+            mixing.product(public, self._spare).sub_(public), alpha=self._how.consensus_step
+        )
         # Every neighbour keeps the copy up to date, also one that is away or not this round's.
-        return max(self.setup.exchange.gather(size)) * int(self._how.graph.listeners()[present].sum())
+        return max(self.setup.exchange.gather(size)) * int(
+            self._how.graph.listeners()[present].sum()
+        )
 
     def _means(self, rows: Tensor, count: int) -> list[Tensor]:
         means = []

@@ -32,7 +32,9 @@ class Mixing:
         foreign = [np.zeros(0, np.int64)]
         for rank in (rank for rank in exchange.everyone if rank != exchange.rank):
             out = np.unique(givers[(homes[givers] == exchange.rank) & (homes[takers] == rank)])
-            foreign.append(np.unique(givers[(homes[givers] == rank) & (homes[takers] == exchange.rank)]))
+            foreign.append(
+                np.unique(givers[(homes[givers] == rank) & (homes[takers] == exchange.rank)])
+            )
             self._sends[rank], self._receives[rank] = upload(row_of[out], device), len(foreign[-1])
         rows = weights[mine]
         self._blocks = rows[:, mine], rows[:, np.concatenate(foreign)]
@@ -57,7 +59,9 @@ class Mixing:
             else:
                 with warnings.catch_warnings(action="ignore"):  # torch calls the layout a beta.
                     parts = map(torch.from_numpy, (block.indptr, block.indices, block.data))
-                    weights = torch.sparse_csr_tensor(*parts, size=block.shape, check_invariants=False)
+                    weights = torch.sparse_csr_tensor(
+                        *parts, size=block.shape, check_invariants=False
+                    )
             self._on_device[key] = weights.to(like.device, like.dtype)
         return self._on_device[key]
 
@@ -74,6 +78,10 @@ class Mixing:
         """Give each client the largest of its own and its neighbours' entries."""
         result = matrix.clone()
         for block, source in zip(self._blocks, (matrix, self._halo(matrix)), strict=True):
-            takers, givers = (upload(ends.astype(np.int64), matrix.device) for ends in block.nonzero())
-            result.scatter_reduce_(0, takers[:, None].expand(-1, matrix.shape[1]), source[givers], "amax")
+            takers, givers = (
+                upload(ends.astype(np.int64), matrix.device) for ends in block.nonzero()
+            )
+            result.scatter_reduce_(
+                0, takers[:, None].expand(-1, matrix.shape[1]), source[givers], "amax"
+            )
         return result

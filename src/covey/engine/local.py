@@ -87,7 +87,9 @@ class LocalWork:
         trained = tuple(name for name in setup.network.trainable if name in held)
         seeds = setup.seeds.integers("layers", round, step or 0, clients)
         scale, form = self._progress.loss_scale, group.share.form
-        return Job(feed, start, trained, rates, seeds, loss_scale=scale, share=form, dense=self.dense)
+        return Job(
+            feed, start, trained, rates, seeds, loss_scale=scale, share=form, dense=self.dense
+        )
 
     def train(
         self,
@@ -138,7 +140,9 @@ class LocalWork:
         for key, state in states.items():
             for slot, new in state.client.items():
                 old = before[key][slot]
-                chosen = {n: choose(contribution.counts, new[n].expand_as(old[n]), old[n]) for n in new}
+                chosen = {
+                    n: choose(contribution.counts, new[n].expand_as(old[n]), old[n]) for n in new
+                }
                 self.store.unstack(group.clients, f"{key}.{slot}", chosen)
         self._keep(group, round, job, trained, ~columns[f"out/{NON_FINITE}"])
         samples = job.feed.counts.sum(1)
@@ -175,7 +179,18 @@ class LocalWork:
         columns = [self._planner.sizes[feed.clients], feed.steps, reach, feed.counts.sum(1)]
         sizes, steps, reaches, samples = upload(np.stack(columns), self.setup.network.device)
         loss = trained.loss / samples
-        return Work(round, feed.clients, sizes, steps, reaches, loss, job.start, self.setup.seeds, feed, step)
+        return Work(
+            round,
+            feed.clients,
+            sizes,
+            steps,
+            reaches,
+            loss,
+            job.start,
+            self.setup.seeds,
+            feed,
+            step,
+        )
 
     def _checked(
         self, group: Group, job: Job, trained: Trained, message: Message
@@ -190,7 +205,9 @@ class LocalWork:
         extras += moments.values()
         weight = message.weight.double().expand(clients)
         checks = [*message.update.finite(), weight.isfinite()]
-        checks += [t.reshape(clients, -1).sum(1).isfinite() for t in extras if t.is_floating_point()]
+        checks += [
+            t.reshape(clients, -1).sum(1).isfinite() for t in extras if t.is_floating_point()
+        ]
         finite = counts = torch.stack(checks).all(0)
         sends = torch.ones_like(finite)
         for flags in message.dropped.values():
@@ -203,14 +220,19 @@ class LocalWork:
         )
         columns = {"loss": trained.loss, "weight": weight, "counts": counts}
         columns["bytes"] = sends * ((size if message.bytes is None else message.bytes) + beside)
-        columns |= {f"out/{NON_FINITE}": ~finite} | {f"out/{k}": v for k, v in message.dropped.items()}
+        columns |= {f"out/{NON_FINITE}": ~finite} | {
+            f"out/{k}": v for k, v in message.dropped.items()
+        }
         notes = {**(_describe(message.update) if setup.describe_updates else {}), **message.notes}
         columns |= {f"note/{name}": values for name, values in notes.items()}
         if trained.loss_scale is not None:
             columns["scale"] = trained.loss_scale
 
         def blanked(tensors: Tensors) -> dict[str, Tensor]:
-            return {n: choose(counts, t, 0.0) if t.is_floating_point() else t for n, t in tensors.items()}
+            return {
+                n: choose(counts, t, 0.0) if t.is_floating_point() else t
+                for n, t in tensors.items()
+            }
 
         message = message.replace(
             message.update.only(counts),
@@ -218,7 +240,9 @@ class LocalWork:
             averaged=blanked(message.averaged),
             summed=blanked(message.summed),
         )
-        sent = Contribution(group.clients, group.share, counts, message, blanked(buffers), blanked(moments))
+        sent = Contribution(
+            group.clients, group.share, counts, message, blanked(buffers), blanked(moments)
+        )
         return sent, columns
 
     def _moments(self, job: Job, trained: Trained) -> dict[str, Tensor]:

@@ -38,7 +38,9 @@ def move(
         givers = sorted(before - after) + sorted(before & after)
         states = {client: store.take(client, names) for client in givers if homes[client] == rank}
         heirs = [(client, client) for client in before & after]
-        heirs += [(givers[i % len(givers)], c) for i, c in enumerate(sorted(after - before)) if givers]
+        heirs += [
+            (givers[i % len(givers)], c) for i, c in enumerate(sorted(after - before)) if givers
+        ]
         for giver, heir in heirs:
             for key, tensor in states.get(giver, {}).items():
                 parcels[int(homes[heir])][f"client/{heir}/{key}"] = tensor.clone()

@@ -24,7 +24,9 @@ class Residence:
     def of(cls, shares: Shares, homes: Ints | None, round: int, processes: int) -> Residence:
         """Work it out for a round."""
         blocks, everyone = range(1, len(shares.pieces)), tuple(range(processes))
-        each = [] if homes is None or not blocks else [shares.of(c, round) for c in range(len(homes))]
+        each = (
+            [] if homes is None or not blocks else [shares.of(c, round) for c in range(len(homes))]
+        )
         holders, residents, clients = [everyone], [everyone], [list[int]()]
         for piece in blocks:
             assert homes is not None

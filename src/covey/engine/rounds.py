@@ -98,7 +98,11 @@ class Rounds(ABC):
         with setup.network.lent(names):
             for name, first in setup.network.tensors(names if count else ()).items():
                 floating = first.is_floating_point()
-                total = torch.zeros_like(first, dtype=torch.float64) if floating else first.long().clone()
+                total = (
+                    torch.zeros_like(first, dtype=torch.float64)
+                    if floating
+                    else first.long().clone()
+                )
                 for own in kept:
                     value = own[name].to(total)
                     total = total + value if floating else total.maximum(value)

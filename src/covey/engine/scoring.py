@@ -22,7 +22,11 @@ def requests(samples: Samples, clients: Ints, size: int, mixed: bool) -> Iterato
     """Cut these clients' samples into batches. If `mixed`, a batch may have several clients."""
     sizes = samples.sizes[clients]
     ends = sizes.cumsum()
-    spans = [(0, int(sizes.sum()))] if mixed else zip((ends - sizes).tolist(), ends.tolist(), strict=True)
+    spans = (
+        [(0, int(sizes.sum()))]
+        if mixed
+        else zip((ends - sizes).tolist(), ends.tolist(), strict=True)
+    )
     for first, last in spans:
         for start in range(first, last, size):
             places = np.arange(start, min(start + size, last))
@@ -36,7 +40,9 @@ class Scores:
     def __init__(self, network: Network, metrics: Sequence[Metric], rows: int) -> None:
         self._network, self._metrics = network, metrics
         self.names = ["loss", *(metric.name for metric in metrics)]
-        self._table = torch.zeros(rows, len(self.names), 2, dtype=torch.float64, device=network.device)
+        self._table = torch.zeros(
+            rows, len(self.names), 2, dtype=torch.float64, device=network.device
+        )
         self._outputs: list[tuple[Ints, Tensor, Tensor]] = []
 
     def add(self, samples: Samples, asked: Iterable[Request], row: int | None = None) -> None:
@@ -49,7 +55,11 @@ class Scores:
 
     def _add(self, output: Output, rows: Ints) -> None:
         values, targets, loss = output.values, output.targets, self._network.loss
-        own = Metric("loss", False, loss.terms) if isinstance(loss, Separable) else Metric("loss", False, mean=loss)
+        own = (
+            Metric("loss", False, loss.terms)
+            if isinstance(loss, Separable)
+            else Metric("loss", False, mean=loss)
+        )
         index = upload(rows, self._table.device)
         for column, metric in enumerate([own, *self._metrics]):
             table = self._table[:, column]
@@ -57,7 +67,9 @@ class Scores:
                 # It is a mean over the tokens that count, where there are such.
                 labels = targets is not None and not targets.is_floating_point()
                 weight = (targets != IGNORED).sum() if targets is not None and labels else len(rows)
-                table[rows[0], 0] += (output.loss.double().reshape(()) * weight).where(torch.as_tensor(weight > 0), 0)
+                table[rows[0], 0] += (output.loss.double().reshape(()) * weight).where(
+                    torch.as_tensor(weight > 0), 0
+                )
                 table[rows[0], 1] += weight
                 continue
             assert targets is not None
@@ -67,7 +79,9 @@ class Scores:
                 found, starts, counts = np.unique(rows, return_index=True, return_counts=True)
                 for row, start, count in zip(found, starts, counts.tolist(), strict=True):
                     part = values if len(found) == 1 else values[start : start + count]
-                    table[row, 0] += float(metric.mean(part, targets[start : start + count])) * count
+                    table[row, 0] += (
+                        float(metric.mean(part, targets[start : start + count])) * count
+                    )
                     table[row, 1] += count
         if targets is not None and any(metric.overall for metric in self._metrics):
             self._outputs.append((rows, values.float().cpu(), targets.cpu()))
@@ -78,7 +92,9 @@ class Scores:
         table = self._table.cpu().numpy()
         scored = table[:, 0, 1] > 0
         pooled, by_row = {}, {}
-        for column, (name, metric) in enumerate(zip(self.names, [None, *self._metrics], strict=True)):
+        for column, (name, metric) in enumerate(
+            zip(self.names, [None, *self._metrics], strict=True)
+        ):
             finish = metric.finish if metric else np.asarray
             sums, weights = table[:, column].T
             if metric and metric.overall:
@@ -86,7 +102,10 @@ class Scores:
                 rows = np.concatenate([part[0] for part in parts])
                 values, targets = (torch.cat([part[i] for part in parts]) for i in (1, 2))  # type: ignore[misc]
                 pooled[name] = metric.overall(values, targets)
-                each = np.split(np.argsort(rows, kind="stable"), np.unique(rows, return_counts=True)[1].cumsum()[:-1])
+                each = np.split(
+                    np.argsort(rows, kind="stable"),
+                    np.unique(rows, return_counts=True)[1].cumsum()[:-1],
+                )
                 by_row[name] = np.array([metric.overall(values[own], targets[own]) for own in each])
                 by_row[name] = by_row[name][~np.isnan(by_row[name])]
                 continue

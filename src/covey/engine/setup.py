@@ -93,6 +93,8 @@ class Progress:
     def waited(self, use: str, value: float | None, higher: bool, margin: float = 0.0) -> int:
         """Note a metric's new value, and count the evaluations since it last improved."""
         best, waited = self.watches.get(use, (None, 0))
-        better = value is not None and (best is None or (value - best if higher else best - value) > margin)
+        better = value is not None and (
+            best is None or (value - best if higher else best - value) > margin
+        )
         self.watches[use] = (value, 0) if better else (best, waited + 1)
         return self.watches[use][1]

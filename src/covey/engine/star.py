@@ -35,7 +35,10 @@ class Star(Rounds):
         network = setup.network
         sent = [name for name in network.trainable if name not in setup.personal]
         self.shared: dict[str, Tensors] = {
-            slot: {n: torch.zeros_like(t, dtype=wide(t.dtype)) for n, t in network.tensors(sent).items()}
+            slot: {
+                n: torch.zeros_like(t, dtype=wide(t.dtype))
+                for n, t in network.tensors(sent).items()
+            }
             for slot in setup.algorithm.shared_state
         }
         self._population = int(np.count_nonzero(self.planner.sizes))
@@ -69,12 +72,17 @@ class Star(Rounds):
 
     def weights_by_size(self, round: int, clients: Ints) -> Tensor:
         """Give the clients' weights, as far as they are known before any work."""
-        sizes, aggregator = torch.from_numpy(self.planner.sizes[clients]).double(), self.setup.aggregator
+        sizes, aggregator = (
+            torch.from_numpy(self.planner.sizes[clients]).double(),
+            self.setup.aggregator,
+        )
         ones = torch.ones_like(sizes)
         work = Work(round, clients, sizes, ones, ones, ones, {}, self.setup.seeds)
         return ones if aggregator.logarithmic else aggregator.weigh(work)
 
-    def collect(self, round: int, cohort: Ints, step: int | None = None) -> tuple[list[Any], Combined]:
+    def collect(
+        self, round: int, cohort: Ints, step: int | None = None
+    ) -> tuple[list[Any], Combined]:
         """Train this process's clients, and combine what all processes have."""
         tally, sums = Tally(), Sums(self.setup, self.residence)
         with self.clock.phase("local steps"):
@@ -110,7 +118,10 @@ class Star(Rounds):
         old = {slot: self.kept.get(f"{slot}/{name}", t) for slot, t in outer.start(change).items()}
         move, new = outer.step(change, old)
         if touched is not None:
-            move, new = move * touched, {slot: t.where(touched, old[slot]) for slot, t in new.items()}
+            move, new = (
+                move * touched,
+                {slot: t.where(touched, old[slot]) for slot, t in new.items()},
+            )
         self.kept |= {f"{slot}/{name}": tensor for slot, tensor in new.items()}
         weight.add_(move, alpha=rate)
 
@@ -123,7 +134,10 @@ class Star(Rounds):
 
     def _hand_back(self, moments: Tensors, clients: Ints, round: int) -> None:
         for client in self.planner.mine(clients).tolist():
-            state, windows = self.local.store.get(client, OPTIMIZER), self.setup.shares.of(client, round).windows
+            state, windows = (
+                self.local.store.get(client, OPTIMIZER),
+                self.setup.shares.of(client, round).windows,
+            )
             for key in state.keys() & moments.keys():
                 window = windows.get(key.partition("/")[2])
                 state[key].copy_(moments[key] if window is None else window.take(moments[key]))
@@ -131,7 +145,9 @@ class Star(Rounds):
     def share_out(self) -> None:
         """Send the new weights to the processes that run a block without holding it."""
         setup, residence = self.setup, self.residence
-        for piece, holders, ranks in zip(setup.shares.pieces, residence.holders, residence.residents, strict=True):
+        for piece, holders, ranks in zip(
+            setup.shares.pieces, residence.holders, residence.residents, strict=True
+        ):
             if holders != ranks and setup.exchange.rank in ranks:
                 changing = {*setup.network.trainable, *setup.network.buffers}
                 tensors = setup.network.tensors(name for name in piece.names if name in changing)
@@ -160,7 +176,11 @@ class Star(Rounds):
     @contextmanager
     def assembled(self) -> Iterator[None]:
         shares, module = self.setup.shares, self.setup.network.module
-        with self._with_personal_means(), shares.assembled(self.progress.round), ExitStack() as hooks:
+        with (
+            self._with_personal_means(),
+            shares.assembled(self.progress.round),
+            ExitStack() as hooks,
+        ):
             for piece in self.scattered():  # Each comes just for its own forward pass.
                 block = module.get_submodule(shares.pieces[piece].module or "")
                 hooks.enter_context(block.register_forward_pre_hook(partial(self.fetch, piece)))
@@ -173,14 +193,21 @@ class Star(Rounds):
             for piece, ranks in zip(setup.shares.pieces, self.residence.residents, strict=True):
                 tensors = setup.network.tensors(piece.names)
                 if ranks[0] != 0:
-                    tensors = setup.exchange.hand_over({0: tensors} if rank == ranks[0] else {})[ranks[0]]
+                    tensors = setup.exchange.hand_over({0: tensors} if rank == ranks[0] else {})[
+                        ranks[0]
+                    ]
                 if rank == 0:
                     yield from tensors.items()
 
     def state(self) -> dict[str, Tensor]:
         state, setup = super().state(), self.setup
         pairs = zip(setup.shares.pieces, self.residence.holders, strict=True)
-        mine = [name for piece, ranks in pairs if ranks[0] == setup.exchange.rank for name in piece.names]
+        mine = [
+            name
+            for piece, ranks in pairs
+            if ranks[0] == setup.exchange.rank
+            for name in piece.names
+        ]
         state |= {f"model/{name}": tensor for name, tensor in setup.network.tensors(mine).items()}
         state |= {f"optimizer/{k}": t for k, t in moves.of_names(self.kept, set(mine)).items()}
         for slot, tensors in self.shared.items() if setup.exchange.rank == 0 else ():
@@ -190,12 +217,16 @@ class Star(Rounds):
     def restore(self, saved: Saved) -> None:
         super().restore(saved)
         setup, rank, device = self.setup, self.setup.exchange.rank, self.setup.network.device
-        for piece, holders, ranks in zip(setup.shares.pieces, self.residence.holders, self.residence.residents, strict=True):
+        for piece, holders, ranks in zip(
+            setup.shares.pieces, self.residence.holders, self.residence.residents, strict=True
+        ):
             weights = {f"model/{name}" for name in piece.names if rank in ranks}
             for key, tensor in saved(weights.__contains__).items():
                 setup.network.tensor(key.removeprefix("model/")).copy_(tensor)
             held = set(piece.names if rank in holders else ())
-            found = saved(lambda k, held=held: k.startswith("optimizer/") and k.rpartition("/")[2] in held)  # type: ignore[misc]
+            found = saved(
+                lambda k, held=held: k.startswith("optimizer/") and k.rpartition("/")[2] in held
+            )  # type: ignore[misc]
             self.kept |= {key.partition("/")[2]: tensor.to(device) for key, tensor in found.items()}
         for key, tensor in saved(lambda key: key.startswith("shared/")).items():
             _, slot, name = key.split("/", 2)

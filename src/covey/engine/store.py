@@ -69,4 +69,6 @@ class ClientStore:
         """Add what `flat` gave."""
         for path, tensor in flat.items():
             client, section, key = path.split("/", 2)
-            self._kept.setdefault(int(client), {}).setdefault(section, {})[key] = tensor.to(self._resting)
+            self._kept.setdefault(int(client), {}).setdefault(section, {})[key] = tensor.to(
+                self._resting
+            )

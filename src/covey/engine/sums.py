@@ -107,7 +107,10 @@ class Sums:
                 if self._gathers and kind != "moments":
                     self._keep(sent, key, tensors[name])
                     continue
-                total, window = self._total(key, like.shape, wide(like.dtype)), sent.share.windows.get(owner)
+                total, window = (
+                    self._total(key, like.shape, wide(like.dtype)),
+                    sent.share.windows.get(owner),
+                )
                 part = total if window is None else window.take(total).zero_()
                 if kind == "update":
                     message.update.add_to(name, part, weights[key[0]])
@@ -133,7 +136,9 @@ class Sums:
 
     def report(self) -> Report:
         """Say what this process has."""
-        kept = {k: t for rows in self._kept.values() for own in rows.values() for k, t in own.items()}
+        kept = {
+            k: t for rows in self._kept.values() for own in rows.values() for k, t in own.items()
+        }
         return Report(
             {key: (tuple(t.shape), t.dtype) for key, t in (kept | self._totals).items()},
             {piece: float(top) for piece, top in self._tops.items()},
@@ -143,10 +148,16 @@ class Sums:
     def finish(self, reports: Sequence[Report], round: int, step: int = 0) -> Combined:
         """Add up across the processes, given every process's report."""
         setup, holders = self._setup, self._residence.holders
-        layout = dict(sorted({k: v for report in reports for k, v in report.layout.items()}.items()))
-        layout = {key: form for key, form in layout.items() if setup.exchange.rank in holders[key[0]]}
+        layout = dict(
+            sorted({k: v for report in reports for k, v in report.layout.items()}.items())
+        )
+        layout = {
+            key: form for key, form in layout.items() if setup.exchange.rank in holders[key[0]]
+        }
         for piece, top in self._tops.items():
-            self._shrink(piece, math.exp(float(top) - max(r.tops.get(piece, -math.inf) for r in reports)))
+            self._shrink(
+                piece, math.exp(float(top) - max(r.tops.get(piece, -math.inf) for r in reports))
+            )
         whole = {k: v for k, v in layout.items() if self._gathers and k[1] in ("update", "buffers")}
         by_holders: dict[Ranks, list[Key]] = defaultdict(list)
         for key in layout:
@@ -160,7 +171,9 @@ class Sums:
         combined, sums, divisors = Combined(), {}, {}
         weights = {key[0]: t for key, t in self._totals.items() if key[1] == "weight"}
         for (piece, kind, name), total in self._totals.items():
-            divisor = self._divisor(weights[piece], name.rpartition("/")[2] if kind != "averaged" else "")
+            divisor = self._divisor(
+                weights[piece], name.rpartition("/")[2] if kind != "averaged" else ""
+            )
             if kind == "update":
                 sums[name], divisors[name] = total, divisor
             elif kind in _UNWEIGHTED and weights[piece] > 0:
@@ -170,7 +183,9 @@ class Sums:
         if self._gathers:
             for piece in sorted({key[0] for key in whole}):
                 members = sorted(client for r in reports for client in r.members.get(piece, ()))
-                self._combine(piece, members, {k: v for k, v in whole.items() if k[0] == piece}, combined)
+                self._combine(
+                    piece, members, {k: v for k, v in whole.items() if k[0] == piece}, combined
+                )
         else:
             self._divide(Total(round, step, sums, divisors, setup.seeds), combined)
         return combined
@@ -210,15 +225,21 @@ class Sums:
         setup, own = self._setup, self._kept.pop(piece, {})
         stacks = {
             key: torch.zeros(len(members), *shape, dtype=dtype, device=setup.network.device)
-            for key, (shape, dtype) in (layout | {(piece, "weight", ""): ((), torch.float64)}).items()
+            for key, (shape, dtype) in (
+                layout | {(piece, "weight", ""): ((), torch.float64)}
+            ).items()
         }
         for row, client in enumerate(members):
             for key, value in own.pop(client, {}).items():
                 stacks[key][row] = value
-        setup.exchange.sum(stacks.values(), self._residence.holders[piece])  # Each row has one source.
+        setup.exchange.sum(
+            stacks.values(), self._residence.holders[piece]
+        )  # Each row has one source.
         weights = stacks[piece, "weight", ""]
         weights = weights.softmax(0) if setup.aggregator.logarithmic else weights / weights.sum()
-        updates, buffers = ({k[2]: t for k, t in stacks.items() if k[1] == kind} for kind in ("update", "buffers"))
+        updates, buffers = (
+            {k[2]: t for k, t in stacks.items() if k[1] == kind} for kind in ("update", "buffers")
+        )
         with blame("aggregate failed", TrainingError):
             result = setup.aggregator.combine(updates, buffers, weights)
             combined.update |= {name: result[name] for name in updates}

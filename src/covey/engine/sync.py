@@ -44,7 +44,9 @@ class Sync(Star):
     def _prepare(self) -> None:
         setup, network = self.setup, self.setup.network
         self._holders = {n: self.residence.holders[self._piece[n]] for n in network.trainable}
-        held = {n: network.parameters[n] for n, r in self._holders.items() if setup.exchange.rank in r}
+        held = {
+            n: network.parameters[n] for n, r in self._holders.items() if setup.exchange.rank in r
+        }
         self._stepper = Stepper(setup.optimizer, held, self.kept) if held else None
         if self._overlaps:
             self._buckets = self._buckets or Buckets(setup.exchange, held, self._holders)
@@ -73,7 +75,10 @@ class Sync(Star):
         progress, steps = self.progress, self.setup.batching.steps or 1
         columns: list[Columns] = []
         skipped, mine = 0, self.planner.mine(cohort)
-        feeds = [self.planner.feed(mine[[i]], round).one_by_one() for i in range(len(mine) * self._overlaps)]
+        feeds = [
+            self.planner.feed(mine[[i]], round).one_by_one()
+            for i in range(len(mine) * self._overlaps)
+        ]
         for step, rate in enumerate(self.planner.rates(np.array([steps]), round)[0].tolist()):
             if self._overlaps:
                 found, combined, finite = self._overlapped(round, cohort, step, feeds)
@@ -121,7 +126,11 @@ class Sync(Star):
         def entries() -> dict[str, Tensor]:
             assert self._stepper is not None
             state = of_names(self._stepper.state(), touched) if touched else {}
-            moments = {k: t for k, t in state.items() if is_moment(k, t, touched[k.partition("/")[2]].shape)}
+            moments = {
+                k: t
+                for k, t in state.items()
+                if is_moment(k, t, touched[k.partition("/")[2]].shape)
+            }
             return moments | {f"/{name}": network.tensor(name) for name in touched}
 
         before = {key: tensor.clone() for key, tensor in entries().items()}
@@ -147,20 +156,37 @@ class Sync(Star):
             trained = {name for name in network.trainable if self._piece[name] in share.held}
             start = network.tensors(n for n in network.buffers if self._piece[n] in share.loaded)
             batches = list(islice(feed, setup.batching.accumulate))
-            arm = (lambda names=trained: buckets.arm(names)) if client == mine[-1] else (lambda: None)
+            arm = (
+                (lambda names=trained: buckets.arm(names)) if client == mine[-1] else (lambda: None)
+            )
             with self.clock.phase("local steps"), network.lent(start, trained), share.applied():
                 network.bind({name: tensor.clone() for name, tensor in start.items()})
-                seed_torch(int(setup.seeds.integers("layers", round, step, client)[0]), network.device)
-                loss = network.backward(batches, weights[client] * scale, setup.data.train.ids[client], arm)
+                seed_torch(
+                    int(setup.seeds.integers("layers", round, step, client)[0]), network.device
+                )
+                loss = network.backward(
+                    batches, weights[client] * scale, setup.data.train.ids[client], arm
+                )
                 end = network.tensors(name for name in start if self._piece[name] in share.held)
             counts, weight = loss.isfinite()[None], loss.new_tensor([weights[client]])
             if end:
                 changes = buffer_changes(repeated(start, 1), repeated(end, 1))
-                sums.add(Contribution(np.array([client]), share, counts, Message(Updates({}), weight), changes))
+                sums.add(
+                    Contribution(
+                        np.array([client]), share, counts, Message(Updates({}), weight), changes
+                    )
+                )
             size = size_in_bytes([*network.tensors(trained).values(), *end.values()])
             facts = {"client": np.array([client]), "samples": sum(map(len, batches)), "steps": 1}
             facts |= {"loss": loss, "weight": weight, "bytes": size, "process": setup.exchange.rank}
-            tally.add(facts | {"counts": counts, f"out/{NON_FINITE}": ~counts, "seconds": time.perf_counter() - began})
+            tally.add(
+                facts
+                | {
+                    "counts": counts,
+                    f"out/{NON_FINITE}": ~counts,
+                    "seconds": time.perf_counter() - began,
+                }
+            )
         pieces = range(len(setup.shares.pieces))
         totals = [sum(w for c, w in weights.items() if p in shares[c].held) for p in pieces]
         finite = buckets.finish(lambda n: totals[self._piece[n]] * scale, setup.optimizer.clip_norm)

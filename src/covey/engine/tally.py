@@ -55,8 +55,12 @@ class Figures:
 
     def left_out(self) -> dict[str, list[int]]:
         """List the clients that were left out, by reason."""
-        flagged = {reason: self["client"][flags > 0] for reason, flags in self._family("out/").items()}
-        return {reason: np.unique(found).tolist() for reason, found in flagged.items() if len(found)}
+        flagged = {
+            reason: self["client"][flags > 0] for reason, flags in self._family("out/").items()
+        }
+        return {
+            reason: np.unique(found).tolist() for reason, found in flagged.items() if len(found)
+        }
 
     def all_non_finite(self) -> bool:
         """Tell whether there were updates, and not one was finite."""

@@ -37,8 +37,13 @@ def choose(
     kind, auto = network.device.type, wanted == "auto"
     if auto and cohort < 2:
         return Choice(sequential, "a process has one client at a time")
-    if auto and (size := sum(p.numel() for p in network.parameters.values())) > MAX_PARAMETERS[kind]:
-        return Choice(sequential, f"a model of {size:,} parameters is too large to gain from stacking")
+    if (
+        auto
+        and (size := sum(p.numel() for p in network.parameters.values())) > MAX_PARAMETERS[kind]
+    ):
+        return Choice(
+            sequential, f"a model of {size:,} parameters is too large to gain from stacking"
+        )
     try:
         if not job.feed.samples.stackable:
             raise Unstackable("the batches are collated by your function, or differ in shape")

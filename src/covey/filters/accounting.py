@@ -44,7 +44,9 @@ class CentralAccount:
             return dp_accounting.SelfComposedDpEvent(_round_event(chance, noise, releases), rounds)
 
         try:
-            noise = dp_accounting.calibrate_dp_mechanism(rdp.RdpAccountant, run, epsilon, delta, tol=1e-4)
+            noise = dp_accounting.calibrate_dp_mechanism(
+                rdp.RdpAccountant, run, epsilon, delta, tol=1e-4
+            )
         except dp_accounting.mechanism_calibration.NoBracketIntervalFoundError as error:
             raise ConfigError(f"No noise reaches privacy.epsilon {epsilon}. Raise it.") from error
         return cls(float(noise), chance, delta, releases)
@@ -77,7 +79,9 @@ class LocalAccount:
     ) -> LocalAccount:
         """Find the noise with which that client spends `epsilon` over the whole run."""
         once = float(dp_accounting.get_sigma_gaussian(epsilon, delta)) * (1 + 1e-9)
-        return cls(once * sensitivity * math.sqrt(max(releases[-1], 1)), sensitivity, releases, delta)
+        return cls(
+            once * sensitivity * math.sqrt(max(releases[-1], 1)), sensitivity, releases, delta
+        )
 
     def epsilon(self, rounds: int) -> float:
         """Give what so many rounds have spent."""

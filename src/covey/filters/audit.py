@@ -22,7 +22,10 @@ _CHUNK = 256
 def _tokens(batch: Batch) -> Tensor:
     if not isinstance(batch.inputs, dict):
         return batch.tensors()[0].flatten()
-    tokens, mask = batch.inputs.get("input_ids", batch.tensors()[0]), batch.inputs.get("attention_mask")
+    tokens, mask = (
+        batch.inputs.get("input_ids", batch.tensors()[0]),
+        batch.inputs.get("attention_mask"),
+    )
     return tokens.flatten() if mask is None else tokens[mask.bool()]
 
 
@@ -71,17 +74,24 @@ class LeakageAudit(Filter):
             used = torch.cat([_tokens(batch) for batch in batches]).unique()
             moved = update[self._table][row].norm(dim=1).topk(len(used))
             leaked = used[torch.isin(used, moved.indices[moved.values > 0])]
-            figures = [len(leaked) / len(used), float(self._rare[leaked].sum()) / max(len(leaked), 1)]
+            figures = [
+                len(leaked) / len(used),
+                float(self._rare[leaked].sum()) / max(len(leaked), 1),
+            ]
             if self._is_language_model:
                 before = {name: value[row] for name, value in work.start.items()}
                 after = before | {n: (before[n] + update[n][row]).to(before[n]) for n in update}
-                figures.append(float((self._logs(after, batches) - self._logs(before, batches)).max()))
+                figures.append(
+                    float((self._logs(after, batches) - self._logs(before, batches)).max())
+                )
             found.append(figures)
         names = ("leaked_tokens", "leaked_rare", "practical_epsilon")
         notes = dict(zip(names, work.loss.new_tensor(found).T, strict=False))
         limits = {"leaked_tokens": self._how.max_leaked, "practical_epsilon": self._how.max_epsilon}
         dropped = {name: notes[name] > limit for name, limit in limits.items() if limit is not None}
-        return message.replace(notes={**message.notes, **notes}, dropped={**message.dropped, **dropped})
+        return message.replace(
+            notes={**message.notes, **notes}, dropped={**message.dropped, **dropped}
+        )
 
     def _logs(self, model: Tensors, batches: list[Batch]) -> Tensor:
         """Give the log-probability of each target token."""

@@ -27,7 +27,9 @@ class Compress(Filter):
     def send(self, message: Message, work: Work, state: State) -> Message:
         update = dict(message.update)
         if self.feedback:
-            update = {name: value + state.client["residual"][name] for name, value in update.items()}
+            update = {
+                name: value + state.client["residual"][name] for name, value in update.items()
+            }
         rows = [value.reshape(len(value), -1) for value in update.values()]
         sizes = [row.shape[1] for row in rows]
         matrix, size = self.apply(torch.cat(rows, 1), sizes)
@@ -51,7 +53,7 @@ class Compress(Filter):
                 kept = torch.zeros_like(matrix, dtype=torch.bool).scatter_(1, places, True)
                 matrix = matrix * kept
             else:
-                masks = (torch.ones_like(matrix, dtype=torch.bool) if kept is None else kept)
+                masks = torch.ones_like(matrix, dtype=torch.bool) if kept is None else kept
                 pairs = zip(matrix.split(list(sizes), 1), masks.split(list(sizes), 1), strict=True)
                 matrix = torch.cat([_quantized(*pair, stage.bits) for pair in pairs], 1)
                 bits, scales = stage.bits, 8 * len(sizes)
@@ -74,5 +76,7 @@ def _quantized(values: Tensor, kept: Tensor, bits: int) -> Tensor:
     count = kept.sum(1, keepdim=True).clamp(min=1)
     mean = values.sum(1, keepdim=True) / count
     centred = (codes - codes.sum(1, keepdim=True) / count) * kept
-    spacing = (centred * values).sum(1, keepdim=True) / centred.square().sum(1, True).clamp(min=1e-30)
+    spacing = (centred * values).sum(1, keepdim=True) / centred.square().sum(1, True).clamp(
+        min=1e-30
+    )
     return (mean + spacing * centred) * kept

@@ -48,7 +48,9 @@ class Randomize(Filter):
             return message
         flags = upload(self.faulty[work.clients], work.loss.device)
         update = {
-            name: torch.where(per_client(flags, v), self.std * client_noise(v, work, "fault", name), v)
+            name: torch.where(
+                per_client(flags, v), self.std * client_noise(v, work, "fault", name), v
+            )
             for name, v in message.update.items()
         }
         return message.replace(update)
@@ -57,4 +59,6 @@ class Randomize(Filter):
 def flipped(batch: Batch, classes: int) -> Batch:
     """Give class c the label classes − 1 − c."""
     assert batch.targets is not None
-    return replace(batch, targets=torch.where(batch.targets < 0, batch.targets, classes - 1 - batch.targets))
+    return replace(
+        batch, targets=torch.where(batch.targets < 0, batch.targets, classes - 1 - batch.targets)
+    )

@@ -15,7 +15,9 @@ from covey.errors import ConfigError
 def clipped(message: Message, clip: float) -> Updates:
     """Scale down each update whose norm is above `clip`."""
     if message.averaged or message.summed:
-        raise ConfigError("privacy covers the update only, but the clients also send other tensors.")
+        raise ConfigError(
+            "privacy covers the update only, but the clients also send other tensors."
+        )
     return message.update.scaled((clip / message.update.norms()).clamp(max=1))
 
 

@@ -46,7 +46,11 @@ class Holding:
     def deal(self, how: Blocks, forward: Callable[[], object]) -> None:
         """Deal the blocks, and free those that this client doesn't need."""
         network, exchange = self.network, self.exchange
-        known = pretrained.layer_lists(network.module) if pretrained.is_pretrained(network.module) else ()
+        known = (
+            pretrained.layer_lists(network.module)
+            if pretrained.is_pretrained(network.module)
+            else ()
+        )
         blocks = survey(network, how.modules or known, forward)
         shares = BlockShares(how, network, blocks, np.ones(exchange.size, bool), Seeds(0))
         residence = Residence.of(shares, np.arange(exchange.size), 1, exchange.size)
@@ -81,20 +85,30 @@ class Holding:
         """Average floating-point buffers among their holders, and take the maximum of the rest."""
         for ranks, names in self.held(self.network.buffers).items():
             values = {n: self.tensor(n) if counts or before is None else before[n] for n in names}
-            floats = {n: t.double().where(torch.tensor(counts), 0) for n, t in values.items() if t.is_floating_point()}
+            floats = {
+                n: t.double().where(torch.tensor(counts), 0)
+                for n, t in values.items()
+                if t.is_floating_point()
+            }
             others = {n: t.long().clone() for n, t in values.items() if n not in floats}
             count = torch.tensor(float(counts), dtype=torch.float64)
             self.exchange.sum([*floats.values(), count], ranks)
             self.exchange.maximum(others.values(), ranks)
             for name in names:
-                mixed = floats[name] / count if name in floats and count else others.get(name, values[name])
+                mixed = (
+                    floats[name] / count
+                    if name in floats and count
+                    else others.get(name, values[name])
+                )
                 self.tensor(name).copy_(mixed)
 
     def full_state_dict(self) -> dict[str, Tensor]:
         """Assemble the whole model on the CPU, a tensor at a time."""
         network, found = self.network, {}
         for name in network.names:
-            tensor = whole(network.parameters[name] if name in network.parameters else network.tensor(name))
+            tensor = whole(
+                network.parameters[name] if name in network.parameters else network.tensor(name)
+            )
             tensor = tensor.clone(memory_format=torch.contiguous_format)
             if self._residents[name] != self.exchange.everyone:
                 self.exchange.broadcast([tensor], self._residents[name][0])

@@ -42,7 +42,9 @@ def attach(
     `steps`-th `optimizer.step()` mixes the models, through `outer`. With a `scaler`, the steps that
     it skips count too. `subnetworks` takes `blocks`, which are dealt at the first forward pass.
     """
-    how = load_section(configs.AlgorithmConfig, algorithm or ("local_sgd" if steps else "sync_sgd"), "algorithm")
+    how = load_section(
+        configs.AlgorithmConfig, algorithm or ("local_sgd" if steps else "sync_sgd"), "algorithm"
+    )
     blocks = subnetworks and load_section(SubnetworksConfig, subnetworks, "subnetworks")
     update = load_section(configs.OuterConfig, outer or "sgd", "outer")
     every = load_section(Count, 1 if steps is None else steps, "steps")
@@ -51,21 +53,35 @@ def attach(
     ours = world.axis("model").ranks
     stray = [name for name, p in model.named_parameters() if sharded_beyond(p, ours)]
     refusals = {
-        f"attach offers sync_sgd and local_sgd, not {how.name}.": not is_sync and how.name != "local_sgd",
-        "sync_sgd takes no outer and no steps: it mixes every gradient.": is_sync and (outer or every > 1),
+        f"attach offers sync_sgd and local_sgd, not {how.name}.": not is_sync
+        and how.name != "local_sgd",
+        "sync_sgd takes no outer and no steps: it mixes every gradient.": is_sync
+        and (outer or every > 1),
         "local_sgd needs steps, the optimizer steps between exchanges.": not is_sync and not steps,
-        "outer.schedule needs the run's length, which attach doesn't know.": update.schedule.name != "constant",
-        "clip_norm is for sync_sgd on an unsharded model. Use torch's clip_grad_norm_.": limit and (spread or not is_sync),
+        "outer.schedule needs the run's length, which attach doesn't know.": update.schedule.name
+        != "constant",
+        "clip_norm is for sync_sgd on an unsharded model. Use torch's clip_grad_norm_.": limit
+        and (spread or not is_sync),
         "subnetworks in attach need an unsharded model.": blocks and spread,
         "subnetworks in attach are fixed blocks: no width, rescale, reshuffle_every, equal_flops or diagnose.": blocks
-        and (blocks.name != "blocks" or blocks.rescale or blocks.reshuffle_every or blocks.equal_flops or blocks.diagnose),
+        and (
+            blocks.name != "blocks"
+            or blocks.rescale
+            or blocks.reshuffle_every
+            or blocks.equal_flops
+            or blocks.diagnose
+        ),
         f"{''.join(stray[:1])} is sharded along data, so no client has all of it. Shard along the mesh's named axes only.": stray,
     }
     if reasons := [reason for reason, applies in refusals.items() if applies]:
         raise ConfigError("\n".join(reasons))
     holding, within = Holding(model, Exchange(world)), Exchange(world, "model")
     holding.exchange.broadcast(map(holding.tensor, holding.network.names), 0)
-    periodic = None if is_sync else Periodic(holding, within, optimizer, update, how.average_optimizer_state)
+    periodic = (
+        None
+        if is_sync
+        else Periodic(holding, within, optimizer, update, how.average_optimizer_state)
+    )
     return Link(holding, within, optimizer, periodic, every, blocks or None, scaler, limit)
 
 
@@ -89,7 +105,9 @@ class Link:
         self._taken, self._paused, self._queued = 0, False, False
         self._buckets: Buckets | None = None
         if blocks:
-            self._first_pass = holding.network.module.register_forward_pre_hook(self._deal, with_kwargs=True)
+            self._first_pass = holding.network.module.register_forward_pre_hook(
+                self._deal, with_kwargs=True
+            )
         else:
             self._watch_gradients()
         if self._scaler is None or periodic is None:
@@ -143,8 +161,13 @@ class Link:
         if self._periodic:
             self._periodic.exchange()
         elif self._buckets:
-            holders, scale = self._holding.holders, self._scaler.get_scale() if self._scaler else 1.0
-            finite = self._buckets.finish(lambda name: len(holders[name]), self._clip_norm and self._clip_norm * scale)
+            holders, scale = (
+                self._holding.holders,
+                self._scaler.get_scale() if self._scaler else 1.0,
+            )
+            finite = self._buckets.finish(
+                lambda name: len(holders[name]), self._clip_norm and self._clip_norm * scale
+            )
             failed = torch.tensor(int(not finite))
             self._within.maximum([failed])
             for parameter in self._buckets.parameters.values() if failed else ():
@@ -166,7 +189,11 @@ class Link:
     def state_dict(self) -> dict[str, Any]:
         """Return what this process must save beside its model's and its optimizer's state."""
         tensors = self._periodic.state if self._periodic else {}
-        return {"format": FORMAT, "steps": self._taken, "tensors": {k: t.clone() for k, t in tensors.items()}}
+        return {
+            "format": FORMAT,
+            "steps": self._taken,
+            "tensors": {k: t.clone() for k, t in tensors.items()},
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from what `state_dict` gave on this rank."""
@@ -175,7 +202,9 @@ class Link:
         self._taken = state["steps"]
         if self._periodic:
             device = self._holding.exchange.device
-            self._periodic.state |= {k: t.to(device, copy=True) for k, t in state["tensors"].items()}
+            self._periodic.state |= {
+                k: t.to(device, copy=True) for k, t in state["tensors"].items()
+            }
 
     def full_state_dict(self) -> dict[str, Tensor]:
         """Return this client's whole model on the CPU, with every shard and block put together."""

@@ -23,7 +23,12 @@ class Periodic:
     """`within` joins the processes of one client."""
 
     def __init__(
-        self, holding: Holding, within: Exchange, optimizer: torch.optim.Optimizer, outer: OuterConfig, moments: bool
+        self,
+        holding: Holding,
+        within: Exchange,
+        optimizer: torch.optim.Optimizer,
+        outer: OuterConfig,
+        moments: bool,
     ) -> None:
         self._holding, self._within, self._optimizer = holding, within, optimizer
         self._outer, self._rate, self._moments = outer_for(outer), outer.lr, moments
@@ -49,14 +54,20 @@ class Periodic:
         """Mix the updates, apply the outer optimizer, and start the next round from the result."""
         holding, exchange = self._holding, self._holding.exchange
         groups = holding.held(holding.network.trainable)
-        sums = [holding.tensor(name).sum(dtype=torch.float64) for names in groups.values() for name in names]
+        sums = [
+            holding.tensor(name).sum(dtype=torch.float64)
+            for names in groups.values()
+            for name in names
+        ]
         failed = (~torch.stack(sums).isfinite().all()).long()
         self._within.maximum([failed])
         sound = not failed
         if not any(exchange.gather(sound)):
             raise TrainingError("The update of every client was non-finite (NaN or infinite).")
         if not sound:
-            log.warning("Client %d is left out of this exchange: its update is non-finite.", exchange.rank)
+            log.warning(
+                "Client %d is left out of this exchange: its update is non-finite.", exchange.rank
+            )
         for ranks, names in groups.items():
             starts = {name: self.state[f"start/{name}"] for name in names}
             changes = {n: holding.tensor(n).to(wide(x.dtype)).sub_(x) for n, x in starts.items()}
@@ -72,14 +83,21 @@ class Periodic:
                 holding.tensor(name).copy_(start)
         for parameter in () if sound or self._moments else holding.network.parameters.values():
             self._optimizer.state.pop(parameter, None)  # Its moments are no longer finite either.
-        before = {n: self.state[f"start/{n}"] for ns in holding.held(holding.network.buffers).values() for n in ns}
+        before = {
+            n: self.state[f"start/{n}"]
+            for ns in holding.held(holding.network.buffers).values()
+            for n in ns
+        }
         holding.mix_buffers(sound, before)
         for name, start in before.items():
             start.copy_(holding.tensor(name))
         holding.share_out()
 
     def _step(self, name: str, start: Tensor, change: Tensor) -> None:
-        old = {slot: self.state.get(f"{slot}/{name}", t) for slot, t in self._outer.start(change).items()}
+        old = {
+            slot: self.state.get(f"{slot}/{name}", t)
+            for slot, t in self._outer.start(change).items()
+        }
         move, new = self._outer.step(change, old)
         self.state |= {f"{slot}/{name}": tensor for slot, tensor in new.items()}
         start.add_(move, alpha=self._rate)

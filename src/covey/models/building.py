@@ -139,7 +139,9 @@ def _builtin(how: configs.Model, info: Info, outputs: int) -> nn.Module:
             raise ConfigError(f"model {how.name} needs sequences of tokens, which the data lacks.")
         every = bool(info.target_shape)
         if isinstance(how, configs.Lstm):
-            return simple.Lstm(info.vocabulary, how.embedding, how.hidden, how.layers, outputs, every)
+            return simple.Lstm(
+                info.vocabulary, how.embedding, how.hidden, how.layers, outputs, every
+            )
         sizes = (how.layers, how.width, how.heads)
         return Gpt(info.vocabulary, shape[0], outputs, *sizes, how.dropout, every)
     if len(shape) != 3 or min(shape[1:]) < 4:
@@ -151,9 +153,13 @@ def _builtin(how: configs.Model, info: Info, outputs: int) -> nn.Module:
     if isinstance(how, configs.ResNet):
         small = small if how.stem == "auto" else how.stem == "small"
         stages, options = how.stages or STAGES[how.depth], (how.depth == 50, small)
-        return ResNet(shape[0], outputs, stages, how.width, *options, how.norm == "group", how.drop_path)
+        return ResNet(
+            shape[0], outputs, stages, how.width, *options, how.norm == "group", how.drop_path
+        )
     if isinstance(how, configs.Swin):
         width, stages, patch, window = (48, (2, 4, 2), 2, 4) if small else (96, (2, 2, 6, 2), 4, 7)
         stages, patch, window = how.stages or stages, how.patch or patch, how.window or window
-        return Swin(shape, outputs, how.width or width, stages, how.heads, patch, window, how.drop_path)
+        return Swin(
+            shape, outputs, how.width or width, stages, how.heads, patch, window, how.drop_path
+        )
     return simple.lenet(shape[0], shape[1], shape[2], outputs)

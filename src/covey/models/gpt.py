@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from covey.models.layers import Dense, feed_forward, Table
+from covey.models.layers import Dense, Table, feed_forward
 
 
 class Block(nn.Module):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from covey.models.layers import Dense, DropPath, feed_forward, Table, drop_rates
+from covey.models.layers import Dense, DropPath, Table, drop_rates, feed_forward
 
 Grid = tuple[int, int]
 

@@ -22,15 +22,25 @@ def describe_data(config: Config, picture: Path | None) -> str:
         raise ConfigError(f"--out is {picture}, but it should end in .png, .pdf or .svg.")
     data = load_data(config)
     sizes, info = data.train.sizes, data.info
-    lines = [f"train: {sizes.sum():,} samples on {len(sizes):,} clients, {(sizes == 0).sum()} of them empty"]
+    lines = [
+        f"train: {sizes.sum():,} samples on {len(sizes):,} clients, {(sizes == 0).sum()} of them empty"
+    ]
     for name, part in (("val", data.val), ("test", data.test)):
         if part is not None:
             where = f" on {len(part.sizes):,} clients" if part.by_client else ""
             lines.append(f"{name}: {part.sizes.sum():,} samples{where}")
-    lines.append(f"Inputs of shape {info.input_shape}, " + (f"{info.classes} classes" if info.classes else "no classes"))
-    lines.append(f"Client sizes: min {sizes.min():,}, median {np.median(sizes):,g}, max {sizes.max():,}")
+    lines.append(
+        f"Inputs of shape {info.input_shape}, "
+        + (f"{info.classes} classes" if info.classes else "no classes")
+    )
+    lines.append(
+        f"Client sizes: min {sizes.min():,}, median {np.median(sizes):,g}, max {sizes.max():,}"
+    )
     counts, distances = skew.label_counts(data.train, DRAWN), skew.distances(data.train)
-    rows: list[list[object]] = [["client", "samples"], *([data.train.ids[c], n] for c, n in enumerate(sizes[:LISTED]))]
+    rows: list[list[object]] = [
+        ["client", "samples"],
+        *([data.train.ids[c], n] for c, n in enumerate(sizes[:LISTED])),
+    ]
     if counts is not None and distances is not None:
         lines.append(
             f"Label skew (total variation from the pooled labels, 0 to 1): "
@@ -40,7 +50,11 @@ def describe_data(config: Config, picture: Path | None) -> str:
         rows[0] += ["classes", "labels, darker for more"]
         for row, own, shade in zip(rows[1:], counts, shades, strict=False):
             row += [np.count_nonzero(own), "".join(_SHADES[shade[:COLUMNS]])]
-    lines += ["", *aligned(rows), *([f"and {len(sizes) - LISTED:,} more"] if len(sizes) > LISTED else [])]
+    lines += [
+        "",
+        *aligned(rows),
+        *([f"and {len(sizes) - LISTED:,} more"] if len(sizes) > LISTED else []),
+    ]
     if picture:
         if counts is None:
             raise ConfigError("The picture needs one class for each sample, which this data lacks.")

@@ -30,8 +30,14 @@ class Run:
     @classmethod
     def read(cls, folder: RunFolder) -> Run:
         """Read a folder."""
-        keys = {k: v for k, v in flatten(folder.config()).items() if k.split(".")[0] not in _INCIDENTAL}
-        summary, layout, classes = folder.json("summary"), folder.json("layout"), folder.json("data").get("classes")
+        keys = {
+            k: v for k, v in flatten(folder.config()).items() if k.split(".")[0] not in _INCIDENTAL
+        }
+        summary, layout, classes = (
+            folder.json("summary"),
+            folder.json("layout"),
+            folder.json("data").get("classes"),
+        )
         return cls(folder.path.name, keys, folder.rows(), summary, layout, classes)
 
     @property
@@ -58,7 +64,11 @@ def find_runs(paths: Sequence[Path]) -> list[Run]:
     folders = []
     for path in paths:
         inside = [RunFolder(entry) for entry in sorted(path.iterdir())] if path.is_dir() else []
-        found = [RunFolder(path)] if RunFolder(path).holds_run() else list(filter(RunFolder.holds_run, inside))
+        found = (
+            [RunFolder(path)]
+            if RunFolder(path).holds_run()
+            else list(filter(RunFolder.holds_run, inside))
+        )
         if not found:
             raise ConfigError(f"{path} holds no run: it has no config.yaml with a data.json.")
         folders += found
@@ -67,7 +77,13 @@ def find_runs(paths: Sequence[Path]) -> list[Run]:
 
 def shown(value: Any) -> str:
     """Give a config value as text."""
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return (
+        ""
+        if value is None
+        else value
+        if isinstance(value, str)
+        else json.dumps(value, ensure_ascii=False)
+    )
 
 
 def differing(runs: Sequence[Run]) -> list[str]:
@@ -98,7 +114,9 @@ def table(runs: Sequence[Run]) -> list[list[Any]]:
     """Give a header, then a row for each run, with the differing keys and the metrics."""
     keys, metrics = differing(runs), metric_keys(runs)
     scores = [f"{which} {key}" for key in metrics for which in ("last", "best")]
-    rows: list[list[Any]] = [["run", *keys, "status", "rounds done", *scores, "seconds", "bytes_sent"]]
+    rows: list[list[Any]] = [
+        ["run", *keys, "status", "rounds done", *scores, "seconds", "bytes_sent"]
+    ]
     for run in runs:
         figures = [value for key in metrics for value in (run.last(key), run.best(key))]
         totals = [sum(run.series(key).values()) for key in ("seconds", "bytes_sent")]

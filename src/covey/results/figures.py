@@ -64,12 +64,17 @@ def _curve(axes: Axes, runs: Sequence[Run], key: str, against: str, number: int)
     rounds = sorted({*rounds[:: -(-len(rounds) // _POINTS)], rounds[-1]})
     x: Any = rounds
     if against != "round":
-        totals = [dict(zip(s, accumulate(s.values()), strict=True)) for s in (r.series(against) for r in runs)]
+        totals = [
+            dict(zip(s, accumulate(s.values()), strict=True))
+            for s in (r.series(against) for r in runs)
+        ]
         x = [np.mean([total[round] for total in totals if round in total]) for round in rounds]
     values = np.array([[found.get(round, np.nan) for round in rounds] for found in series])
     color, dashes = f"C{number % 10}", ("-", "--", ":")[number // 10 % 3]
     if len(series) > 1:
-        axes.fill_between(x, np.nanmin(values, 0), np.nanmax(values, 0), color=color, alpha=0.2, lw=0)
+        axes.fill_between(
+            x, np.nanmin(values, 0), np.nanmax(values, 0), color=color, alpha=0.2, lw=0
+        )
     marker = "o" if len(rounds) < 3 else ""
     return axes.plot(x, np.nanmean(values, 0), color=color, linestyle=dashes, marker=marker)[0]
 
@@ -78,7 +83,9 @@ def curves(groups: Groups, panels: Sequence[tuple[str, str]]) -> Figure:
     """Draw a panel for each (metric, what it is drawn against), over one legend."""
     figure = Figure((3.7 * max(len(panels), 2), 2.9 + 0.19 * min(len(groups), 30)))
     lines = {}
-    for axes, (key, against) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+    for axes, (key, against) in zip(
+        figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
+    ):
         for number, (label, runs) in enumerate(groups.items()):
             if line := _curve(axes, runs, key, against, number):
                 lines[label + (f" ({len(runs)} seeds)" if len(runs) > 1 else "")] = line
@@ -89,7 +96,9 @@ def curves(groups: Groups, panels: Sequence[tuple[str, str]]) -> Figure:
             axes.xaxis.set_major_formatter(EngFormatter("B"))
         elif against == "round":
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    figure.legend(list(lines.values())[:30], list(map(_short, lines))[:30], loc="outside lower left")
+    figure.legend(
+        list(lines.values())[:30], list(map(_short, lines))[:30], loc="outside lower left"
+    )
     return figure
 
 

@@ -23,7 +23,10 @@ class Result:
     """What `covey.run` and `covey.load` return. Everything is read on first use."""
 
     def __init__(
-        self, folder: RunFolder, config: Config | None = None, objects: Mapping[str, Any] | None = None
+        self,
+        folder: RunFolder,
+        config: Config | None = None,
+        objects: Mapping[str, Any] | None = None,
     ) -> None:
         self._folder, self._config, self._objects = folder, config, objects
 
@@ -72,9 +75,13 @@ def saved_network(
     if not path.exists():
         when = "when a run ends or pauses" if name == "model" else "if checkpoint.best is set"
         raise ConfigError(f"{path} does not exist. It is written {when}.")
-    config = config.model_copy(update={"model": config.model.model_copy(update={"init_from": path})})
+    config = config.model_copy(
+        update={"model": config.model.model_copy(update={"init_from": path})}
+    )
     with torch.random.fork_rng([]):
-        blueprint = Blueprint(config, recorded_info(record), record, device or torch.device("cpu"), whole=True)
+        blueprint = Blueprint(
+            config, recorded_info(record), record, device or torch.device("cpu"), whole=True
+        )
     network = blueprint.network
     blueprint.fill(set(network.names))
     with safe_open(path, "pt") as file:

@@ -29,7 +29,9 @@ def score(path: Path, overrides: Sequence[str], best: bool) -> dict[str, Any]:
     folder = RunFolder.of_run(path)
     tree, record = folder.config(), folder.json("data")
     for part in ("val", "test"):  # A file that is given takes the place of what was held out.
-        if any(override.replace(" ", "").startswith(f"data.{part}_path=") for override in overrides):
+        if any(
+            override.replace(" ", "").startswith(f"data.{part}_path=") for override in overrides
+        ):
             tree["data"]["holdout"][part] = 0.0
     config = load(tree, overrides)
     with connect(device=config.device) as world:
@@ -39,12 +41,21 @@ def score(path: Path, overrides: Sequence[str], best: bool) -> dict[str, Any]:
             raise ConfigError(f"data has classes that the run never saw: {', '.join(new[:10])}.")
         parts = {name: part for name, part in (("val", data.val), ("test", data.test)) if part}
         if not parts:
-            raise ConfigError("There is no val or test to score. Give one, as in data.test_path=FILE.")
+            raise ConfigError(
+                "There is no val or test to score. Give one, as in data.test_path=FILE."
+            )
         network = saved_network(folder, config, "best" if best else "model", world.device)
         example = checks.spread(data.train, 2)
-        evaluation = scoring.evaluation_for(config, network, example, checks.check_fit(network, data, example))
-        scores = {name: evaluation.of_model(network, part, Exchange(world)) for name, part in parts.items()}
-    return dict(finite({f"{part}_{k}": v for part, found in scores.items() for k, v in found.items()}))
+        evaluation = scoring.evaluation_for(
+            config, network, example, checks.check_fit(network, data, example)
+        )
+        scores = {
+            name: evaluation.of_model(network, part, Exchange(world))
+            for name, part in parts.items()
+        }
+    return dict(
+        finite({f"{part}_{k}": v for part, found in scores.items() for k, v in found.items()})
+    )
 
 
 def predict(path: Path, file: Path, out: Path | None, best: bool) -> None:
@@ -54,25 +65,37 @@ def predict(path: Path, file: Path, out: Path | None, best: bool) -> None:
     folder = RunFolder.of_run(path)
     config, record = load(folder.config()), folder.json("data")
     if not isinstance(config.data, Table):
-        raise ConfigError(f"predict is for runs on a table, but this one's data is {config.data.name}.")
+        raise ConfigError(
+            f"predict is for runs on a table, but this one's data is {config.data.name}."
+        )
     if out and out.exists() and file.exists() and out.samefile(file):
         raise ConfigError(f"--out would overwrite {file}. Give another name.")
     network = saved_network(folder, config, "best" if best else "model")
     with network.evaluating():
         batches = features_of(file, config.data, record).split(4096)
-        outputs = torch.cat([network.forward(Batch(x, None)).values.reshape(len(x), -1) for x in batches])
+        outputs = torch.cat(
+            [network.forward(Batch(x, None)).values.reshape(len(x), -1) for x in batches]
+        )
     rows: Iterable[list[Any]] = [["prediction"], *([_short(v)] for v in outputs[:, 0].tolist())]
     if classes := record.get("classes"):
-        logits = torch.cat([torch.zeros_like(outputs), outputs], 1) if outputs.shape[1] == 1 else outputs
+        logits = (
+            torch.cat([torch.zeros_like(outputs), outputs], 1) if outputs.shape[1] == 1 else outputs
+        )
         chances = logits[:, : len(classes)].double().softmax(1)
         pairs = zip(chances.argmax(1).tolist(), chances.tolist(), strict=True)
         header = ["prediction", *(f"p({name})" for name in classes)]
         rows = [header, *([classes[top], *map(_short, row)] for top, row in pairs)]
     try:
-        with out.open("w", encoding="utf-8", newline="") if out else nullcontext(sys.stdout) as target:
+        with (
+            out.open("w", encoding="utf-8", newline="")
+            if out
+            else nullcontext(sys.stdout) as target
+        ):
             write_csv(target, rows)
     except OSError as error:
-        raise ConfigError(f"Could not write {out or 'the predictions'}: {error.strerror}.") from error
+        raise ConfigError(
+            f"Could not write {out or 'the predictions'}: {error.strerror}."
+        ) from error
 
 
 def _short(value: float) -> float:

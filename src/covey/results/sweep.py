@@ -41,11 +41,20 @@ def combinations(grid: Sequence[str]) -> dict[str, list[str]]:
     runs = {}
     for chosen in itertools.product(*lists):
         pairs = list(zip(axes, chosen, strict=True))
-        full = ",".join(f"{key}={comparison.shown(value) or 'null'}" for (key, _, listed), value in pairs if listed)
-        name = re.sub(r"[^a-z0-9_=,.+-]+", "-", full.lower().replace('"', ""))[:120].strip("-.") or "run"
+        full = ",".join(
+            f"{key}={comparison.shown(value) or 'null'}"
+            for (key, _, listed), value in pairs
+            if listed
+        )
+        name = (
+            re.sub(r"[^a-z0-9_=,.+-]+", "-", full.lower().replace('"', ""))[:120].strip("-.")
+            or "run"
+        )
         if full and name != full:  # Other values could have the same name.
             name += "-" + hashlib.sha256(full.encode()).hexdigest()[:6]
-        runs[name] = [f"{key}={json.dumps(value, ensure_ascii=False)}" for (key, _, _), value in pairs]
+        runs[name] = [
+            f"{key}={json.dumps(value, ensure_ascii=False)}" for (key, _, _), value in pairs
+        ]
     return runs
 
 
@@ -59,7 +68,10 @@ def _slots(on_cpu: bool, runs: int, jobs: int | None) -> list[dict[str, str]]:
         gpus = [visible[i] if visible[0] else str(i) for i in range(torch.cuda.device_count())]
     count = min(jobs or len(gpus) or cores(), runs)
     shared = {"OMP_NUM_THREADS": str(max(1, cores() // count))} | dict(os.environ)
-    return [shared | ({"CUDA_VISIBLE_DEVICES": gpus[i % len(gpus)]} if gpus else {}) for i in range(count)]
+    return [
+        shared | ({"CUDA_VISIBLE_DEVICES": gpus[i % len(gpus)]} if gpus else {})
+        for i in range(count)
+    ]
 
 
 def sweep(config: Path, grid: Sequence[str], out: Path, jobs: int | None) -> int:
@@ -80,7 +92,9 @@ def sweep(config: Path, grid: Sequence[str], out: Path, jobs: int | None) -> int
         log.warning("%s can't run: %s", name, problem)
     slots = _slots(on_cpu, len(waiting), jobs)
     waiting = [name for name in waiting if not _has_finished(out / name, config, runs[name])]
-    log.info("%d runs, of which %d are still to do, %d at a time.", len(runs), len(waiting), len(slots))
+    log.info(
+        "%d runs, of which %d are still to do, %d at a time.", len(runs), len(waiting), len(slots)
+    )
     with signals.caught() as asked:
         paused = _work(config, {name: runs[name] for name in waiting}, out, slots, asked, problems)
     _conclude(out, list(runs), problems)
@@ -113,9 +127,19 @@ def _work(
         while going or (waiting and not asked.status):
             if waiting and free and not asked.status:
                 name, env = waiting.pop(0), free.pop(0)
-                command = ["run", "--resume", "--out", str((out / name).absolute()), "--", str(config), *runs[name]]
+                command = [
+                    "run",
+                    "--resume",
+                    "--out",
+                    str((out / name).absolute()),
+                    "--",
+                    str(config),
+                    *runs[name],
+                ]
                 with (out / "logs" / f"{name}.log").open("ab") as file:
-                    child = subprocess.Popen([sys.executable, "-m", "covey", *command], env=env, stdout=file, stderr=file)
+                    child = subprocess.Popen(
+                        [sys.executable, "-m", "covey", *command], env=env, stdout=file, stderr=file
+                    )
                 going[name] = child, env
                 continue
             time.sleep(0.05)
@@ -130,7 +154,9 @@ def _work(
                 paused |= stopped
                 if code and not stopped:
                     text = (out / "logs" / f"{name}.log").read_text(errors="replace").strip()
-                    problems[name] = text.rpartition("\n")[2].removeprefix("error: ") or f"exit status {code}"
+                    problems[name] = (
+                        text.rpartition("\n")[2].removeprefix("error: ") or f"exit status {code}"
+                    )
                     log.warning("%s failed: %s", name, problems[name])
                 else:
                     log.info("%s %s.", name, "paused" if stopped else "finished")

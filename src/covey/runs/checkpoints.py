@@ -103,7 +103,11 @@ def _in_files(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
 
 
 def save(
-    run: Path, round: int, tensors: Mapping[str, Tensor], manifest: Mapping[str, Any], exchange: Exchange
+    run: Path,
+    round: int,
+    tensors: Mapping[str, Tensor],
+    manifest: Mapping[str, Any],
+    exchange: Exchange,
 ) -> None:
     """Write each process's tensors, and rank 0's manifest."""
     final = run / "checkpoints" / f"round-{round:09d}"

@@ -33,7 +33,10 @@ def printing(level: int) -> Iterator[None]:
     """Print covey's messages from this level up."""
     before = log.level, log.propagate, log.handlers
     log.setLevel(level)
-    log.propagate, log.handlers = False, [*(h for h in before[2] if type(h) is not _Printer), _Printer()]
+    log.propagate, log.handlers = (
+        False,
+        [*(h for h in before[2] if type(h) is not _Printer), _Printer()],
+    )
     try:
         yield
     finally:
@@ -55,13 +58,19 @@ def progress(done: int, rounds: int) -> Iterator[Callable[[Mapping[str, Any]], N
     from rich import progress as bars
 
     latest: dict[str, str] = {}
-    columns = (bars.BarColumn(20), bars.MofNCompleteColumn(), bars.TimeRemainingColumn(elapsed_when_finished=True))
+    columns = (
+        bars.BarColumn(20),
+        bars.MofNCompleteColumn(),
+        bars.TimeRemainingColumn(elapsed_when_finished=True),
+    )
     with bars.Progress(*columns, bars.TextColumn("{task.description}", markup=False)) as bar:
         task = bar.add_task("", total=rounds, completed=done)
 
         def show(row: Mapping[str, Any]) -> None:
             latest.update(_figures(row))
-            brief = sorted(latest, key=lambda k: (k != "train_loss", not k.endswith("accuracy")))[:2]
+            brief = sorted(latest, key=lambda k: (k != "train_loss", not k.endswith("accuracy")))[
+                :2
+            ]
             text = printable("  ".join(latest[key] for key in brief))
             bar.update(task, completed=row["round"], description=text)
 
@@ -80,4 +89,6 @@ class _Lines:
         if len(figures) > 1 or round == self._rounds or now - self._last >= QUIET_SECONDS:
             self._last, left = now, now / (round - self._done) * (self._rounds - round)
             clock = f"{left // 3600:.0f}:{left // 60 % 60:02.0f}:{left % 60 // 1:02.0f}"
-            log.info("round %d/%d  %s  %s left", round, self._rounds, "  ".join(figures.values()), clock)
+            log.info(
+                "round %d/%d  %s  %s left", round, self._rounds, "  ".join(figures.values()), clock
+            )

@@ -24,7 +24,9 @@ def _slurm_end() -> float:
         return math.inf
     try:  # Before SLURM 23.02 there is no variable.
         command = ["squeue", "--noheader", f"--jobs={job}", "--format=%L"]
-        left = subprocess.run(command, capture_output=True, text=True, timeout=10, check=False).stdout
+        left = subprocess.run(
+            command, capture_output=True, text=True, timeout=10, check=False
+        ).stdout
     except (OSError, subprocess.TimeoutExpired):
         return math.inf
     match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", left.strip())

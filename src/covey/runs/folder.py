@@ -96,7 +96,9 @@ class RunFolder:
                     f"{self.path} already holds a run. Continue it with --resume, or give another --out."
                 )
             if not self.holds_run() and (found := [n for n in _OURS if (self.path / n).exists()]):
-                raise ConfigError(f"A run in {self.path} would overwrite its {found[0]}. Give another --out.")
+                raise ConfigError(
+                    f"A run in {self.path} would overwrite its {found[0]}. Give another --out."
+                )
             yield
         finally:
             lock.release()

@@ -54,13 +54,20 @@ class Trackers:
     """All trackers of a run, which has `done` rounds behind it."""
 
     def __init__(
-        self, hows: Sequence[TrackerConfig], folder: Path, run_id: str, done: int, config: Mapping[str, Any]
+        self,
+        hows: Sequence[TrackerConfig],
+        folder: Path,
+        run_id: str,
+        done: int,
+        config: Mapping[str, Any],
     ) -> None:
         self._open: dict[str, _TensorBoard | _Wandb] = {}
         for how in hows:
             with self._guarded(how.name):
                 self._open[how.name] = (
-                    _Wandb(how, folder, run_id, config) if isinstance(how, Wandb) else _TensorBoard(folder, done)
+                    _Wandb(how, folder, run_id, config)
+                    if isinstance(how, Wandb)
+                    else _TensorBoard(folder, done)
                 )
 
     @contextmanager
@@ -69,7 +76,9 @@ class Trackers:
             yield
         except Exception as error:
             self._open.pop(name, None)
-            log.warning("The tracker %s failed, and the run goes on without it: %s", name, describe(error))
+            log.warning(
+                "The tracker %s failed, and the run goes on without it: %s", name, describe(error)
+            )
 
     def log(self, row: Mapping[str, Any]) -> None:
         """Send a round's row."""

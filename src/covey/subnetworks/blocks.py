@@ -34,7 +34,9 @@ def for_each_client(keep: Sequence[float], clients: int) -> list[float]:
 
 def _numbers(numbers: Sequence[int], blocks: int, key: str) -> list[int]:
     if stray := [number for number in numbers if not -blocks <= number < blocks]:
-        raise ConfigError(f"subnetworks.{key} has block {stray[0]}; the blocks are 0 to {blocks - 1}.")
+        raise ConfigError(
+            f"subnetworks.{key} has block {stray[0]}; the blocks are 0 to {blocks - 1}."
+        )
     return list(numbers)
 
 
@@ -58,7 +60,10 @@ def first_deal(how: Blocks, blocks: Sequence[Block], active: Table) -> tuple[Tab
             )
         each = np.diff(active.cumsum() * how.holders * len(free) // active.sum(), prepend=0)
     else:
-        wanted = [math.floor(keep * count + 0.5 + 1e-9) for keep in for_each_client(how.keep or (), clients)]
+        wanted = [
+            math.floor(keep * count + 0.5 + 1e-9)
+            for keep in for_each_client(how.keep or (), clients)
+        ]
         each = (np.array(wanted) - always.sum()) * active
         if each.min() < 0 or each.sum() < len(free):
             raise ConfigError(
@@ -112,7 +117,9 @@ class BlockShares:
         loaded = held if self.how.masking == "forward" else frozenset(range(len(self.pieces)))
         return Share(held, held, loaded, applied=partial(self.masked, held), form=held)
 
-    def stand_ins(self, held: frozenset[int], masking: str | None = None) -> dict[str, masks.Forward]:
+    def stand_ins(
+        self, held: frozenset[int], masking: str | None = None
+    ) -> dict[str, masks.Forward]:
         """Give the forward of each block that isn't among these pieces."""
         others = [block for piece, block in enumerate(self.blocks, 1) if piece not in held]
         match masking or self.how.masking:
@@ -120,10 +127,14 @@ class BlockShares:
                 return {block.name: masks.Skipped(block) for block in others}
             case "backward_skip":
                 own = self._module.get_submodule
-                return {block.name: masks.SkippedBackward(own(block.name).forward) for block in others}
+                return {
+                    block.name: masks.SkippedBackward(own(block.name).forward) for block in others
+                }
         return {}
 
-    def masked(self, held: frozenset[int], masking: str | None = None) -> AbstractContextManager[None]:
+    def masked(
+        self, held: frozenset[int], masking: str | None = None
+    ) -> AbstractContextManager[None]:
         """Return the context in which the module is the subnetwork of these pieces."""
         return masks.replaced(self._module, self.stand_ins(held, masking))
 
@@ -131,7 +142,9 @@ class BlockShares:
         if not self.how.rescale:
             return {}
         fractions, deals = self._first.mean(0), range(self.deal(round) + 1)
-        lengths = [min(self.every, max(round, 1) - d * self.every) for d in deals] if self.every else [1]
+        lengths = (
+            [min(self.every, max(round, 1) - d * self.every) for d in deals] if self.every else [1]
+        )
         means = np.average([fractions[self._order(deal)] for deal in deals], 0, lengths)
         return {block.name: float(s) for block, s in zip(self.blocks, means, strict=True) if s != 1}
 

@@ -48,7 +48,9 @@ def matches(module: nn.Module, globs: Sequence[str]) -> list[str]:
     names = [name for name, _ in module.named_modules() if name]
     for glob in globs or [""]:
         if not any(fits(name, glob) for name in names):
-            lists = dict.fromkeys(f"{n.rpartition('.')[0]}.*".lstrip(".") for n in names if n[-1].isdigit())
+            lists = dict.fromkeys(
+                f"{n.rpartition('.')[0]}.*".lstrip(".") for n in names if n[-1].isdigit()
+            )
             hint = ", ".join(list(lists)[:4] or names[:6])
             problem = f"{glob} matches no module" if glob else "is needed for this model"
             raise ConfigError(f"subnetworks.modules {problem}. The model has: {hint}.")
@@ -92,7 +94,9 @@ def survey(network: Network, globs: Sequence[str], forward: Callable[[], object]
     def enter(name: str, *_: object) -> None:
         uses.inside = name
 
-    def leave(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> None:
+    def leave(
+        name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any
+    ) -> None:
         uses.inside, extras = None, None
         if isinstance(out, tuple | list):
             given: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}

@@ -36,7 +36,9 @@ def graph_for(how: configs.Graph, ids: Sequence[str], seeds: Seeds, all_there: b
         sets = [[hop] for hop in hops] if how.name.startswith("one_peer") and hops else [hops]
         period = [_circulant(clients, chosen) for chosen in sets]
     else:
-        period = [_adjacency(_fixed(how, clients, seeds) if source is None else source, ids, all_there)]
+        period = [
+            _adjacency(_fixed(how, clients, seeds) if source is None else source, ids, all_there)
+        ]
     graph = Weighted(lambda round: period[(round - 1) % len(period)], period)
     count, component = csgraph.connected_components(graph.union())
     if count > 1 and how.name != "isolated":
@@ -68,13 +70,17 @@ def _fixed(how: configs.Graph, clients: int, seeds: Seeds) -> nx.Graph:
     if isinstance(how, configs.RandomRegular):
         if how.degree == 2:  # The only connected one, which a draw seldom finds.
             return nx.cycle_graph(seeds.numpy("graph").permutation(clients).tolist())
-        return _connected(lambda seed: nx.random_regular_graph(degree, clients, seed), seeds, "degree")
+        return _connected(
+            lambda seed: nx.random_regular_graph(degree, clients, seed), seeds, "degree"
+        )
     if isinstance(how, configs.ErdosRenyi):
         return _connected(lambda seed: nx.fast_gnp_random_graph(clients, how.p, seed), seeds, "p")
     if isinstance(how, configs.Torus):
         rows = _torus_rows(how.rows, clients)
         return nx.convert_node_labels_to_integers(nx.grid_2d_graph(rows, clients // rows, True))
-    graph = {"complete": nx.complete_graph, "ring": nx.cycle_graph}.get(how.name, nx.empty_graph)(clients)
+    graph = {"complete": nx.complete_graph, "ring": nx.cycle_graph}.get(how.name, nx.empty_graph)(
+        clients
+    )
     if isinstance(how, configs.Edges):
         graph.add_edges_from(read_edges(how.path, clients))
     return graph
@@ -139,6 +145,8 @@ def _changing(
             break
         try:
             period.append(adjacency(len(period) + 1))
-        except ConfigError:  # It may have no graph beyond the run's end. If not, that round says so.
+        except (
+            ConfigError
+        ):  # It may have no graph beyond the run's end. If not, that round says so.
             break
     return Weighted(adjacency, period)

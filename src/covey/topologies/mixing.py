@@ -38,7 +38,9 @@ class Weighted:
         degrees = np.bincount(rows, minlength=len(there))
         weights = 1 / (1 + np.maximum(degrees[rows], degrees[columns]))
         own = 1 - np.bincount(rows, weights, len(there))
-        return (csr_array((weights, (rows, columns)), edges.shape) + sparse.diags_array(own)).tocsr()
+        return (
+            csr_array((weights, (rows, columns)), edges.shape) + sparse.diags_array(own)
+        ).tocsr()
 
     def union(self) -> csr_array:
         """Return the edges of all rounds."""

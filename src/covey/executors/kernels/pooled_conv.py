@@ -39,7 +39,9 @@ class PooledConv(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, kernel: Any) -> Tensor:
         x, weight, bias = _packed(x), _packed(weight), None if bias is None else _packed(bias)
         (clients, batch, height, width, _), (filters, _, rows, columns) = x.shape, weight.shape[1:]
-        y = x.new_empty(clients, batch, (height - rows + 1) // 2, (width - columns + 1) // 2, filters)
+        y = x.new_empty(
+            clients, batch, (height - rows + 1) // 2, (width - columns + 1) // 2, filters
+        )
         winners = torch.empty(y.shape, dtype=torch.int32)
         kernel.forward(
             *(clients, batch, x.data_ptr(), x.stride(0), weight.data_ptr(), weight.stride(0)),

@@ -107,7 +107,7 @@ class Stacked:
         for attempt in range(2):
             trial = probe.made_up(job, self._samples, (4, 3, 1) if padded else (4, 4, 3), attempt)
             try:
-                for network.precision in dict.fromkeys([precision, torch.float32]):  # noqa: B020
+                for network.precision in dict.fromkeys([precision, torch.float32]):
                     stacked(trial)  # This traces, which must see the random layers as they are.
                 ours = probe.outcome(stacked, trial)
                 if padded:

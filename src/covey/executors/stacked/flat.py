@@ -110,7 +110,9 @@ class Flat:
                 for name, part in self.parts(moment[row : row + 1].clone()).items():
                     state[f"{slot}/{name}"] = part[0]
             if steps is not None:
-                state.update(zip((f"step/{n}" for n in self.names), steps[row].clone(), strict=True))
+                state.update(
+                    zip((f"step/{n}" for n in self.names), steps[row].clone(), strict=True)
+                )
         return states
 
     @property

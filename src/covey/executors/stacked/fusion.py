@@ -86,7 +86,9 @@ def fuse_pooled_convolutions(trace: Trace, own: Collection[str]) -> list[Op]:
             if len(after) != 1 or output in trace.results or not after[0].with_grad:
                 break
             second_pool = any(map(_is_halving_pool, chain)) and _is_halving_pool(after[0])
-            if second_pool or not (after[0].name in ("relu", "relu_") or _is_halving_pool(after[0])):
+            if second_pool or not (
+                after[0].name in ("relu", "relu_") or _is_halving_pool(after[0])
+            ):
                 break
             chain.append(after[0])
         fused = _pooled(trace, chain, own) if any(map(_is_halving_pool, chain)) else None

@@ -69,9 +69,13 @@ def made_up(job: Job, samples: Batch, counts: tuple[int, ...], attempt: int) -> 
         start[name] = start[name] + 0.1 * torch.where(size > 0, size, 0.3) * noise
     zeros = np.zeros((CLIENTS, 1), np.int64)
     positions = np.arange(SAMPLES).reshape(CLIENTS, 1, WIDTH)
-    feed = Feed(_Fixed(samples), np.arange(CLIENTS), np.array(counts)[:, None], positions, zeros, zeros)
+    feed = Feed(
+        _Fixed(samples), np.arange(CLIENTS), np.array(counts)[:, None], positions, zeros, zeros
+    )
     trained, rates = job.trained, np.ones((CLIENTS, 1))
-    return Job(feed, start, trained, rates, zeros[:, 0], GradientTerm(), share=job.share, dense=True)
+    return Job(
+        feed, start, trained, rates, zeros[:, 0], GradientTerm(), share=job.share, dense=True
+    )
 
 
 def other_padding(job: Job) -> Job:
@@ -91,7 +95,9 @@ def outcome(run: Callable[[Job], Trained], job: Job) -> dict[str, Tensor]:
     return {name: value.double().nan_to_num(0, 0, 0).clone() for name, value in found.items()}
 
 
-def difference(ours: dict[str, Tensor], truth: dict[str, Tensor], exact: bool = False) -> str | None:
+def difference(
+    ours: dict[str, Tensor], truth: dict[str, Tensor], exact: bool = False
+) -> str | None:
     """Name a result that differs by more than rounding, which can also flip a ReLU."""
     if ours.keys() != truth.keys():
         return min(ours.keys() ^ truth.keys())

@@ -139,7 +139,9 @@ class Stack:
         if width not in self._programs:
             program = self.tools.program(self.job, self._ahead.rebuilt(t[0] for t in batch))
             same = program.trace.reached == self._main.trace.reached
-            if not same or any(program.linear.get(n, 1e18) > self._main.linear[n] for n in self._fused):
+            if not same or any(
+                program.linear.get(n, 1e18) > self._main.linear[n] for n in self._fused
+            ):
                 raise Unstackable("its forward uses other weights for another batch size")
             self._programs[width] = program
         return self._programs[width]
@@ -159,7 +161,9 @@ class Stack:
             assert isinstance(network.loss, Separable)
             real = None
             if masked:
-                real = torch.arange(width, device=shares.device) < self._counts[number, clients, None]
+                real = (
+                    torch.arange(width, device=shares.device) < self._counts[number, clients, None]
+                )
             output = results[0]
             self._losses[number, clients], slope = network.loss.stacked(*results, shares, real)  # type: ignore[call-arg,arg-type]
         found = torch.autograd.grad(output, leaves, slope, allow_unused=True)
@@ -207,7 +211,9 @@ class Stack:
                 step = number // feed.accumulate
                 active = actives[step * feed.accumulate]
                 each = job.rates[:active, step].tolist()
-                self._step(active, each[0] if min(each) == max(each) else rates[step, :active, None])
+                self._step(
+                    active, each[0] if min(each) == max(each) else rates[step, :active, None]
+                )
 
         flat = self._flat
         matrix = flat.gradient if self.only_gradients else flat.values.sub_(flat.start)

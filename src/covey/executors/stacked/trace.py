@@ -19,11 +19,39 @@ from covey.core.network import Network
 
 # What may be read from a tensor, since it is the same at every step.
 _METADATA = frozenset(
-    "size dim ndim ndimension shape numel nelement __len__ dtype device layout is_cuda is_cpu "
-    "is_meta is_mps is_xpu is_nested is_sparse is_quantized is_floating_point is_complex "
-    "element_size requires_grad get_device type is_contiguous __hash__".split()
+    [
+        "size",
+        "dim",
+        "ndim",
+        "ndimension",
+        "shape",
+        "numel",
+        "nelement",
+        "__len__",
+        "dtype",
+        "device",
+        "layout",
+        "is_cuda",
+        "is_cpu",
+        "is_meta",
+        "is_mps",
+        "is_xpu",
+        "is_nested",
+        "is_sparse",
+        "is_quantized",
+        "is_floating_point",
+        "is_complex",
+        "element_size",
+        "requires_grad",
+        "get_device",
+        "type",
+        "is_contiguous",
+        "__hash__",
+    ]
 )
-_UNREPLAYABLE = frozenset("register_hook retain_grad backward grad requires_grad_ __set__".split())
+_UNREPLAYABLE = frozenset(
+    ["register_hook", "retain_grad", "backward", "grad", "requires_grad_", "__set__"]
+)
 
 
 class Unstackable(Exception):
@@ -152,7 +180,9 @@ class _Recorder(TorchFunctionMode):
         result = func(*args, **kwargs)
         drew = not torch.equal(before, self._draws())
         varying = drew or not self.varying.isdisjoint(inputs)
-        written = [i for i, v in zip(inputs, versions, strict=True) if self.tensors[i]._version != v]
+        written = [
+            i for i, v in zip(inputs, versions, strict=True) if self.tensors[i]._version != v
+        ]
         outputs = list(leaves(result, Tensor))
         if name in _UNREPLAYABLE or any(isinstance(v, torch.Generator) for v in kwargs.values()):
             self.refuse(f"its forward calls {name} in a way that can't be replayed")
@@ -215,7 +245,9 @@ def record(network: Network, batch: Batch, own: Collection[str]) -> Trace:
         if tensor._version != versions[name] and name not in network.buffers:
             recorder.refuse(f"its forward writes to {name}")
     if _python_state(network.module) != before:
-        recorder.refuse("its forward changes an attribute, or draws from Python's or NumPy's random")
+        recorder.refuse(
+            "its forward changes an attribute, or draws from Python's or NumPy's random"
+        )
     if recorder.refusal:
         raise Unstackable(recorder.refusal)
 

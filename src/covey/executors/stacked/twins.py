@@ -18,9 +18,48 @@ from covey.executors.stacked.weights import Linear, product
 
 # These work on the client axis as on any other.
 POINTWISE = frozenset(
-    "relu relu_ relu6 gelu silu elu leaky_relu hardtanh hardswish mish softplus tanh sigmoid exp "
-    "log sqrt rsqrt abs neg square pow add add_ sub sub_ mul mul_ div div_ dropout __add__ "
-    "__radd__ __iadd__ __sub__ __rsub__ __mul__ __rmul__ __imul__ __truediv__ __pow__".split()
+    [
+        "relu",
+        "relu_",
+        "relu6",
+        "gelu",
+        "silu",
+        "elu",
+        "leaky_relu",
+        "hardtanh",
+        "hardswish",
+        "mish",
+        "softplus",
+        "tanh",
+        "sigmoid",
+        "exp",
+        "log",
+        "sqrt",
+        "rsqrt",
+        "abs",
+        "neg",
+        "square",
+        "pow",
+        "add",
+        "add_",
+        "sub",
+        "sub_",
+        "mul",
+        "mul_",
+        "div",
+        "div_",
+        "dropout",
+        "__add__",
+        "__radd__",
+        "__iadd__",
+        "__sub__",
+        "__rsub__",
+        "__mul__",
+        "__rmul__",
+        "__imul__",
+        "__truediv__",
+        "__pow__",
+    ]
 )
 
 
@@ -70,7 +109,9 @@ def _convolution(
     if input.dim() != weight.dim() or _shared(weight):
         return NotImplemented
     how = (stride, padding, dilation, groups * len(input))
-    return _as_clients(original(_as_channels(input), _joined(weight), _joined(bias), *how), len(input))
+    return _as_clients(
+        original(_as_channels(input), _joined(weight), _joined(bias), *how), len(input)
+    )
 
 
 def _by_channel(original: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Any:

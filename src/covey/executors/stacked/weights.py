@@ -96,9 +96,7 @@ class InPlace(Weight):
     and SCAFFOLD's shift.
     """
 
-    def __init__(
-        self, start: Tensor, memory: Tensor, decay: float, target: Tensor | None
-    ) -> None:
+    def __init__(self, start: Tensor, memory: Tensor, decay: float, target: Tensor | None) -> None:
         super().__init__()
         self.start, self.values = start, memory.copy_(start)
         self.decay, self.target = decay, target
@@ -162,7 +160,9 @@ class LowRank(Weight):
         self._rank = 0
 
     def _so_far(self, clients: slice) -> tuple[Tensor, Tensor]:
-        return self.factors.slopes[clients, : self._rank], self.factors.inputs[clients, : self._rank]
+        return self.factors.slopes[clients, : self._rank], self.factors.inputs[
+            clients, : self._rank
+        ]
 
     def forward(self, clients: slice, x: Tensor, bias: Tensor | None) -> Tensor:
         y = functional.linear(x.contiguous(), self.shared)

@@ -1,4 +1,4 @@
-"""Train many model replicas on few devices: federated, on graphs, by local SGD or in subnetworks."""
+"""Train many model replicas on few devices."""
 
 from __future__ import annotations
 

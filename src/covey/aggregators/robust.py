@@ -37,7 +37,7 @@ class TrimmedMean(Aggregator):
 
 @dataclass
 class Krum(Aggregator):
-    """The mean of the updates closest to their n − faulty − 2 neighbours (Blanchard et al. 2017)."""
+    """Blanchard et al. 2017: the mean of the updates closest to n − faulty − 2 others."""
 
     faulty: int
     select: int

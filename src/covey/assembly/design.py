@@ -16,8 +16,9 @@ from covey.config.schema import Config
 from covey.config.subnetworks import Blocks
 from covey.config.topology import Star
 from covey.core import placement
-from covey.core.data import Data
+from covey.core.data import Batch, Data
 from covey.core.feed import Batching
+from covey.core.parts import Algorithm, Filter
 from covey.core.seeds import Seeds
 from covey.core.shares import Piece, Shares, Whole
 from covey.core.tensors import Ints
@@ -98,29 +99,36 @@ class Design:
         star = config.topology if isinstance(config.topology, Star) else Star()
         central = config.privacy is not None and config.privacy.name == "central"
         kind = "independent" if central else star.sampling
-        return Cohorts(sizes, star.sample or len(sizes), self.seeds, kind, config.availability)  # type: ignore[arg-type]
+        return Cohorts(sizes, star.sample or len(sizes), self.seeds, kind, config.availability)
 
     def _shares(self) -> Shares:
         how, network, sizes = self.config.subnetworks, self.network, self.data.train.sizes
         if how is None:
             return Whole((Piece(network.names),))
-        one, shares = self.example.map(lambda tensor: tensor[:1].clone()), None
-        if isinstance(how, Blocks):
-            known = self.config.model.name in ("resnet", "gpt", "swin") or pretrained.is_pretrained(
-                network.module
-            )
-            globs = how.modules or (pretrained.layer_lists(network.module) if known else ())
-            blocks = survey(network, globs, partial(network.forward, one))
-            shares = dealt = BlockShares(how, network, blocks, sizes > 0, self.seeds)
-            with network.evaluating(), blame("model fails when subnetworks leave blocks out"):
-                with dealt.masked(dealt.of(int(np.argmin(dealt.table(1).sum(1))), 1).held):
-                    network.forward(one)
-        found: Shares = shares or WidthShares(how, network, len(sizes))  # type: ignore[arg-type]
+        one = self.example.map(lambda tensor: tensor[:1].clone())
+        shares = (
+            self._blocks(how, one)
+            if isinstance(how, Blocks)
+            else WidthShares(how, network, len(sizes))
+        )
         if how.equal_flops:
-            self.stretch = flops_ratio(network, found, np.flatnonzero(sizes), one)
-        if shares and isinstance(how, Blocks) and how.reshuffle_every:
-            shares.every = self.every(how.reshuffle_every)
-        return found
+            self.stretch = flops_ratio(network, shares, np.flatnonzero(sizes), one)
+        if isinstance(shares, BlockShares) and shares.how.reshuffle_every:
+            shares.every = self.every(shares.how.reshuffle_every)
+        return shares
+
+    def _blocks(self, how: Blocks, one: Batch) -> BlockShares:
+        network, module = self.network, self.network.module
+        known = self.config.model.name in ("resnet", "gpt", "swin") or pretrained.is_pretrained(
+            module
+        )
+        globs = how.modules or (pretrained.layer_lists(module) if known else ())
+        blocks = survey(network, globs, partial(network.forward, one))
+        shares = BlockShares(how, network, blocks, self.data.train.sizes > 0, self.seeds)
+        smallest = shares.of(int(np.argmin(shares.table(1).sum(1))), 1)
+        with network.evaluating(), smallest.applied(), blame("model fails without some blocks"):
+            network.forward(one)
+        return shares
 
     def _scale_count(self, by: str) -> float:
         count = float(self.cohorts.sample)
@@ -134,8 +142,8 @@ class Design:
             raise ConfigError("An algorithm with shared_state needs a star without subnetworks.")
         if isinstance(how, Star):
             return None
-        if type(algorithm).receive is not parts.Algorithm.receive or any(
-            type(part).on_total is not parts.Filter.on_total for part in self.filters.chain
+        if type(algorithm).receive is not Algorithm.receive or any(
+            type(part).on_total is not Filter.on_total for part in self.filters.chain
         ):
             raise ConfigError(
                 "A part with receive or on_total acts on a star's sum, and a graph has none."
@@ -152,8 +160,8 @@ class Design:
             return placement.in_stretches(
                 np.lexsort(~self.shares.table(1).T[::-1]), self.work, self.processes
             )
-        stateful = self.algorithm.keeps_optimizer or self.personal
-        stateful = stateful or any(p.client_state for p in (self.algorithm, *self.filters.chain))
+        slots = [self.algorithm.client_state, *(part.client_state for part in self.filters.chain)]
+        stateful = self.algorithm.keeps_optimizer or any(slots) or bool(self.personal)
         if self.config.placement == "dynamic":
             if stateful:
                 raise ConfigError(

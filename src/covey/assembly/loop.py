@@ -130,10 +130,13 @@ class Loop:
             self._config.client.schedule,
             self._config.early_stop,
         )
-        if isinstance(schedule, Plateau) and schedule.metric in row:
-            if self._waited("plateau", schedule.metric, row) > schedule.patience:
-                progress.lr_factor *= schedule.factor
-                progress.watches["plateau"] = (progress.watches["plateau"][0], 0)
+        if (
+            isinstance(schedule, Plateau)
+            and schedule.metric in row
+            and self._waited("plateau", schedule.metric, row) > schedule.patience
+        ):
+            progress.lr_factor *= schedule.factor
+            progress.watches["plateau"] = (progress.watches["plateau"][0], 0)
         if (
             stop
             and stop.metric in row
@@ -153,7 +156,7 @@ class Loop:
         """Decide, alike on all processes, whether to pause and whether to write a checkpoint."""
         round, every = self._rounds.progress.round, self._config.checkpoint.every
         longest = self._longest
-        # What hasn't been timed yet is taken to last a round. The model is written like a checkpoint.
+        # What hasn't been timed yet is taken to last a round. The model counts as a checkpoint.
         closing = (longest["evaluation"] or longest["round"]) + 2 * (
             longest["checkpoint"] or longest["round"]
         )

@@ -178,7 +178,11 @@ def filters_for(
 
     changes = flips is not None or data.augment is not None
     return Filters(
-        chain, compress, prepare if changes else None, epsilon, noise and noise.noise_multiplier
+        chain,
+        compress,
+        prepare if changes else None,
+        epsilon,
+        noise.noise_multiplier if noise else None,
     )
 
 

@@ -208,7 +208,7 @@ class Custom(Part):
         function: Callable[..., Any] = target
         if inspect.isclass(target):
             with blame(f"Could not make {self.attribute}"):
-                function = target(**self.options)
+                function = function(**self.options)
         elif self.options:
             function = partial(target, **self.options)
         return function

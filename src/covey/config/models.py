@@ -124,7 +124,7 @@ class HuggingFace(Model):
 
 
 class CustomModel(Custom, Model):
-    """A function that returns an `nn.Module`. A parameter named `info` is given the data's sizes."""
+    """A function that returns an `nn.Module`. A parameter `info` gets the data's sizes."""
 
 
 ModelConfig = Annotated[

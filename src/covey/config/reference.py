@@ -13,6 +13,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from covey.config.base import Custom, Duration, Part, Section, names
 from covey.config.client import OPTIMIZERS
 from covey.config.loading import unfold
+from covey.config.records import Minutes
 from covey.config.schema import LISTS, SWITCHED, Config
 
 _OWN = {"type": "string", "pattern": ":"}
@@ -51,9 +52,9 @@ def json_schema() -> dict[str, Any]:
 
 
 def _sections(annotation: Any) -> Iterator[type[Section]]:
-    if inspect.isclass(annotation) and issubclass(annotation, Section):
-        if annotation not in (Duration, Custom) and annotation.__name__ != "Minutes":
-            yield annotation
+    is_section = inspect.isclass(annotation) and issubclass(annotation, Section)
+    if is_section and annotation not in (Duration, Minutes, Custom):
+        yield annotation
     for argument in get_args(annotation):
         yield from _sections(argument)
 

@@ -43,8 +43,9 @@ def _algorithm(config: Config) -> Iterator[str]:
             yield "sync_sgd keeps one model for all, so it can't personalize. Use local_sgd."
         if config.audit:
             yield "audit examines a client's trained model, and under sync_sgd there is none."
-    if client.optimizer.name == "lbfgs" and (name == "sync_sgd" or config.precision == "fp16"):
-        yield "client.optimizer lbfgs recomputes its loss, which sync_sgd and fp16 don't allow."
+    keeps = name in ("sync_sgd", "local_sgd")
+    if client.optimizer.name == "lbfgs" and (keeps or config.precision == "fp16"):
+        yield "client.optimizer lbfgs must start anew in each round, and can't take a loss scale."
     is_sgd = isinstance(client.optimizer, TorchOptimizer) and client.optimizer.name == "sgd"
     if name == "fednova" and not is_sgd:
         yield "fednova's normalisation is defined for SGD. Set client.optimizer to sgd."
@@ -104,7 +105,7 @@ def _subnetworks(config: Config) -> Iterator[str]:
             yield f"{key} needs each client to have a whole model, so it excludes subnetworks."
     if isinstance(shares, Width):
         if config.aggregate and config.aggregate.name in ROBUST:
-            yield f"aggregate {config.aggregate.name} compares updates of one shape, unlike width's."
+            yield f"aggregate {config.aggregate.name} needs updates of one shape, unlike width's."
         if shares.rolling and any(stage.error_feedback for stage in config.compression):
             yield "error_feedback remembers entries, and under subnetworks.rolling they move."
     elif shares.modules is None and config.model.name in ("linear", "mlp", "lenet", "lstm"):

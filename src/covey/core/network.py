@@ -178,7 +178,7 @@ class Network:
         batches: Sequence[Batch],
         factor: float,
         client: str,
-        before_last: Callable[[], None] = lambda: None,
+        before_last: Callable[[], None] | None = None,
     ) -> Tensor:
         """Add `factor` times the gradient of the batches' mean loss to `.grad`.
 
@@ -188,7 +188,7 @@ class Network:
         for batch in batches:
             with blame(f"Client {client} failed on a batch of {len(batch)}", TrainingError):
                 loss = self.loss_of(self.forward(batch))
-                if batch is batches[-1]:
+                if before_last and batch is batches[-1]:
                     before_last()
                 weight = factor * len(batch) / samples
                 if loss.requires_grad:

@@ -30,7 +30,7 @@ class Stepper:
             {"params": decayed},
             {"params": spared, "weight_decay": 0.0},
         ]
-        self._optimizer = spec.kind([group for group in groups if group["params"]], **spec.options)  # type: ignore[call-arg]
+        self._optimizer = spec.kind([group for group in groups if group["params"]], **spec.options)
         for key, value in (state or {}).items():
             slot, _, name = key.partition("/")
             if name in parameters:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from covey.config import data as configs
+from covey.config.base import Custom
 from covey.config.models import HuggingFace
 from covey.config.schema import Config
 from covey.core.data import Data, Info, Request
@@ -148,7 +149,7 @@ def _wants_classes(config: Config) -> bool:
     """Counting the classes of a lazy dataset may read all of it, so it waits for a need."""
     model = config.model
     flips = config.faults is not None and config.faults.name == "flip_labels"
-    own = isinstance(model, configs.Custom) and not model.takes("info")
+    own = isinstance(model, Custom) and not model.takes("info")
     return not own or flips or bool(config.data.augment)
 
 

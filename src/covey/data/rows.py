@@ -179,4 +179,4 @@ class Loaded:
     record: dict[str, Any] = field(default_factory=dict)
     """For `data.json`. `classes` lists the classes' names, and `vocabulary_size` counts tokens."""
     fit: Callable[[Clients], dict[str, Any]] | None = None
-    """Given the final training samples, it scales all parts in place, and returns more to record."""
+    """Given the final training samples, it scales all parts in place and returns more to record."""

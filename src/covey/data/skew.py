@@ -41,4 +41,4 @@ def distances(samples: Samples) -> Floats | None:
     pairs, counts = np.unique(owners * len(pooled) + labels, return_counts=True)
     client, label = np.divmod(pairs, len(pooled))
     excess = np.maximum(counts / sizes[client] - pooled[label], 0)
-    return np.bincount(client, excess, len(sizes))[sizes > 0]
+    return np.bincount(client, excess, len(sizes))[sizes > 0].astype(np.float64)

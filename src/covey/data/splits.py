@@ -106,6 +106,6 @@ def _some_samples(clients: Clients, chosen: np.ndarray) -> Clients:
 
 
 def _some_clients(clients: Clients, chosen: np.ndarray) -> Clients:
-    ids = [clients.ids[number] for number in np.flatnonzero(chosen)]
+    ids = [clients.ids[number] for number in np.flatnonzero(chosen).tolist()]
     order = clients.order[chosen[clients.owners]]
     return replace(clients, ids=ids, sizes=clients.sizes[chosen], order=order)

@@ -69,9 +69,9 @@ def _read(sheet: sheets.Sheet, how: Table, numeric: Sequence[str], text: Sequenc
             advice = "" if name == how.target else " Set data.fill to fill such cells."
             cell = sheet.where(int(np.isnan(values).argmax()), place[name])
             raise ConfigError(f"{cell} is empty.{advice}")
-    for name, (values, codes) in zip(text, words, strict=True):
-        if name in (how.client, how.target) and "" in values:
-            cell = sheet.where(int((codes == values.index("")).argmax()), place[name])
+    for name, (labels, codes) in zip(text, words, strict=True):
+        if name in (how.client, how.target) and "" in labels:
+            cell = sheet.where(int((codes == labels.index("")).argmax()), place[name])
             raise ConfigError(f"{cell} is empty. Fill it in, or remove the row.")
     return _Columns(
         sheet.path, dict(zip(numeric, numbers, strict=True)), dict(zip(text, words, strict=True))
@@ -83,9 +83,9 @@ def _matrix(columns: _Columns, record: Mapping[str, Any]) -> torch.Tensor:
     pieces = []
     for name in record["features"]:
         if name in record["categories"]:
-            values, codes = columns.words[name]
+            labels, codes = columns.words[name]
             place = {value: i for i, value in enumerate(record["categories"][name])}
-            found = np.array([place.get(value, -1) for value in values])[codes]
+            found = np.array([place.get(value, -1) for value in labels])[codes]
             pieces += [found == number for number in range(len(place))]
         else:
             values = columns.numbers[name]
@@ -197,7 +197,7 @@ def table(how: Table, paths: Mapping[str, Path], numeric: bool, saved: Mapping[s
     def fit(train: Clients) -> dict[str, Any]:
         more = {} if saved else _fitted(files["train"], np.sort(train.order), how, numbers)
         for part in list(files):
-            inputs[part].set_(_matrix(files.pop(part), record | more))
+            inputs[part].data = _matrix(files.pop(part), record | more)
         if how.class_weights and not saved:
             more["class_weights"] = _class_weights(how, record["classes"], train.labels())
         return more

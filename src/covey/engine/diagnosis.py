@@ -15,12 +15,12 @@ from covey.engine.star import Star
 
 
 def diagnose(star: Star, executor: Executor) -> tuple[dict[str, float], dict[str, Tensor]]:
-    """On the next round's first batches: each block's cosine, and `mixed/` and `full/` gradients."""
+    """Give the cosines, and the `mixed/` and `full/` gradients, on the next step's batches."""
     setup, round = star.setup, star.progress.round + 1
     network, pieces = setup.network, setup.shares.pieces
     star.redeal(round)
-    for piece in star.scattered():
-        star.fetch(piece)
+    for number in star.scattered():
+        star.fetch(number)
     everything = frozenset(range(len(pieces)))
     sums = {
         f"{kind}/{name}": torch.zeros_like(network.tensor(name), dtype=torch.float32)
@@ -42,8 +42,8 @@ def diagnose(star: Star, executor: Executor) -> tuple[dict[str, float], dict[str
             with share.applied():
                 for name, gradient in executor.gradients(job).update.items():
                     sums[f"{kind}/{name}"].add_(gradient[0], alpha=weight)
-    for piece in star.scattered():
-        star.release(piece)
+    for number in star.scattered():
+        star.release(number)
     setup.exchange.sum([*sums.values(), totals])
 
     cosines = {}
@@ -53,11 +53,11 @@ def diagnose(star: Star, executor: Executor) -> tuple[dict[str, float], dict[str
             sums[f"mixed/{name}"] /= total or 1
             sums[f"full/{name}"] /= float(totals[0]) or 1
         if piece.module and names and total:
-            pair = (
+            mixed, full = (
                 torch.cat([sums[f"{k}/{n}"].flatten() for n in names]).double()
                 for k in ("mixed", "full")
             )
             cosines[f"cosine/{piece.module}"] = float(
-                torch.cosine_similarity(*pair, dim=0, eps=1e-30)
-            )  # type: ignore[call-arg]
+                torch.cosine_similarity(mixed, full, dim=0, eps=1e-30)
+            )
     return cosines, sums

@@ -71,7 +71,7 @@ class Evaluation:
 
     def run(self, rounds: Rounds, parts: Sequence[str]) -> dict[str, float]:
         """Give the figures of an evaluated round."""
-        setup, row = rounds.setup, {}
+        setup, row = rounds.setup, dict[str, float]()
         with rounds.clock.phase("evaluation"), rounds.assembled():
             for part in parts:
                 samples: Samples = getattr(setup.data, part)
@@ -90,10 +90,10 @@ class Evaluation:
         trained = {id: number for number, id in enumerate(setup.data.train.ids)}
         for number in np.flatnonzero(samples.sizes).tolist():
             client = trained.get(samples.ids[number])
-            placed = client is not None and setup.homes is not None
-            if (
-                setup.homes[client] if placed else number % setup.exchange.size
-            ) != setup.exchange.rank:  # type: ignore[index]
+            home = number % setup.exchange.size
+            if client is not None and setup.homes is not None:
+                home = setup.homes[client]
+            if home != setup.exchange.rank:
                 continue
             with _bound(setup.network, {} if client is None else rounds.own(client)):
                 tuned = self._tuned(rounds, client) if self.finetune and client is not None else {}

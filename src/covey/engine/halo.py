@@ -58,9 +58,11 @@ class Mixing:
                 weights = torch.from_numpy(block.toarray())
             else:
                 with warnings.catch_warnings(action="ignore"):  # torch calls the layout a beta.
-                    parts = map(torch.from_numpy, (block.indptr, block.indices, block.data))
+                    starts, columns, values = map(
+                        torch.from_numpy, (block.indptr, block.indices, block.data)
+                    )
                     weights = torch.sparse_csr_tensor(
-                        *parts, size=block.shape, check_invariants=False
+                        starts, columns, values, block.shape, check_invariants=False
                     )
             self._on_device[key] = weights.to(like.device, like.dtype)
         return self._on_device[key]

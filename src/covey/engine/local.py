@@ -126,8 +126,8 @@ class LocalWork:
         if trained is None:  # Outside the handler, which still holds the failed job's tensors.
             half = self._planner.largest_group = len(group.clients) // 2
             for rows in (slice(half), slice(half, None)):
-                smaller, part = Group(group.clients[rows], group.share), _rows(start, rows)
-                yield from self.train(smaller, round, part, shared, tally, step)
+                smaller, its = Group(group.clients[rows], group.share), _rows(start, rows)
+                yield from self.train(smaller, round, its, shared, tally, step)
             return
 
         work = self._work(job, trained, round, step or 0)

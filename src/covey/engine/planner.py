@@ -49,9 +49,9 @@ class Planner:
         """Return those of the cohort that this process trains."""
         setup = self._setup
         if setup.homes is not None:
-            return cohort[setup.homes[cohort] == setup.exchange.rank]
+            return cohort.compress(setup.homes[cohort] == setup.exchange.rank)
         work = setup.batching.samples_per_round(self.sizes[cohort])
-        return cohort[placement.balanced(work, setup.exchange.size) == setup.exchange.rank]
+        return cohort.compress(placement.balanced(work, setup.exchange.size) == setup.exchange.rank)
 
     def groups(self, cohort: Ints, round: int, model: Tensors, dense: bool) -> Iterator[Group]:
         """Yield this process's groups."""

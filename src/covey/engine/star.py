@@ -25,6 +25,10 @@ from covey.engine.tally import Figures, Tally
 from covey.errors import TrainingError, blame
 
 
+def _is_state_of(names: set[str], key: str) -> bool:
+    return key.startswith("optimizer/") and key.rpartition("/")[2] in names
+
+
 class Star(Rounds):
     """The model is what the network has bound. There is no server: the sum is an all-reduce."""
 
@@ -224,9 +228,7 @@ class Star(Rounds):
             for key, tensor in saved(weights.__contains__).items():
                 setup.network.tensor(key.removeprefix("model/")).copy_(tensor)
             held = set(piece.names if rank in holders else ())
-            found = saved(
-                lambda k, held=held: k.startswith("optimizer/") and k.rpartition("/")[2] in held
-            )  # type: ignore[misc]
+            found = saved(partial(_is_state_of, held))
             self.kept |= {key.partition("/")[2]: tensor.to(device) for key, tensor in found.items()}
         for key, tensor in saved(lambda key: key.startswith("shared/")).items():
             _, slot, name = key.split("/", 2)

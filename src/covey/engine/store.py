@@ -32,7 +32,7 @@ class ClientStore:
         self._kept.setdefault(client, {})[section] = rested
 
     def stacked(self, clients: Ints, section: str, first: Tensors) -> dict[str, Tensor]:
-        """Return a group's section with a client axis. What a client lacks is taken from `first`."""
+        """Return a group's section with a client axis. What a client lacks comes from `first`."""
         own = [self.get(client, section) for client in clients.tolist()]
         if not any(own):
             return repeated(first, len(clients))

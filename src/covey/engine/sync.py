@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -102,7 +103,7 @@ class Sync(Star):
         return Figures(columns), {"skipped_steps": skipped} if skipped else {}
 
     def _deliver(self, combined: Combined, figures: Figures) -> bool:
-        """Put the mixed gradients in `.grad`, clipped, and tell whether all clients' were finite."""
+        """Put the mixed gradients in `.grad`, clipped, and tell whether all were finite."""
         setup = self.setup
         if figures[f"out/{NON_FINITE}"].any():
             return False
@@ -156,9 +157,7 @@ class Sync(Star):
             trained = {name for name in network.trainable if self._piece[name] in share.held}
             start = network.tensors(n for n in network.buffers if self._piece[n] in share.loaded)
             batches = list(islice(feed, setup.batching.accumulate))
-            arm = (
-                (lambda names=trained: buckets.arm(names)) if client == mine[-1] else (lambda: None)
-            )
+            arm = partial(buckets.arm, trained) if client == mine[-1] else None
             with self.clock.phase("local steps"), network.lent(start, trained), share.applied():
                 network.bind({name: tensor.clone() for name, tensor in start.items()})
                 seed_torch(

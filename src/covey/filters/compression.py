@@ -79,4 +79,4 @@ def _quantized(values: Tensor, kept: Tensor, bits: int) -> Tensor:
     spacing = (centred * values).sum(1, keepdim=True) / centred.square().sum(1, True).clamp(
         min=1e-30
     )
-    return (mean + spacing * centred) * kept
+    return mean.addcmul(spacing, centred) * kept

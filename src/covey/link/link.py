@@ -49,31 +49,8 @@ def attach(
     update = load_section(configs.OuterConfig, outer or "sgd", "outer")
     every = load_section(Count, 1 if steps is None else steps, "steps")
     limit = load_section(Positive | None, clip_norm, "clip_norm")
-    is_sync, spread = how.name == "sync_sgd", any(map(is_spread, model.parameters()))
-    ours = world.axis("model").ranks
-    stray = [name for name, p in model.named_parameters() if sharded_beyond(p, ours)]
-    refusals = {
-        f"attach offers sync_sgd and local_sgd, not {how.name}.": not is_sync
-        and how.name != "local_sgd",
-        "sync_sgd takes no outer and no steps: it mixes every gradient.": is_sync
-        and (outer or every > 1),
-        "local_sgd needs steps, the optimizer steps between exchanges.": not is_sync and not steps,
-        "outer.schedule needs the run's length, which attach doesn't know.": update.schedule.name
-        != "constant",
-        "clip_norm is for sync_sgd on an unsharded model. Use torch's clip_grad_norm_.": limit
-        and (spread or not is_sync),
-        "subnetworks in attach need an unsharded model.": blocks and spread,
-        "subnetworks in attach are fixed blocks: no width, rescale, reshuffle_every, equal_flops or diagnose.": blocks
-        and (
-            blocks.name != "blocks"
-            or blocks.rescale
-            or blocks.reshuffle_every
-            or blocks.equal_flops
-            or blocks.diagnose
-        ),
-        f"{''.join(stray[:1])} is sharded along data, so no client has all of it. Shard along the mesh's named axes only.": stray,
-    }
-    if reasons := [reason for reason, applies in refusals.items() if applies]:
+    is_sync = how.name == "sync_sgd"
+    if reasons := list(_refusals(model, world, how.name, steps, outer and update, blocks, limit)):
         raise ConfigError("\n".join(reasons))
     holding, within = Holding(model, Exchange(world)), Exchange(world, "model")
     holding.exchange.broadcast(map(holding.tensor, holding.network.names), 0)
@@ -83,6 +60,37 @@ def attach(
         else Periodic(holding, within, optimizer, update, how.average_optimizer_state)
     )
     return Link(holding, within, optimizer, periodic, every, blocks or None, scaler, limit)
+
+
+def _refusals(
+    model: nn.Module,
+    world: World,
+    algorithm: str,
+    steps: int | None,
+    outer: Any,
+    blocks: Any,
+    clip: Any,
+) -> Iterator[str]:
+    spread = any(map(is_spread, model.parameters()))
+    if algorithm not in ("sync_sgd", "local_sgd"):
+        yield f"attach offers sync_sgd and local_sgd, not {algorithm}."
+    if algorithm == "sync_sgd" and (outer or steps not in (None, 1)):
+        yield "sync_sgd takes no outer and no steps: it mixes every gradient."
+    if algorithm == "local_sgd" and not steps:
+        yield "local_sgd needs steps, the optimizer steps between exchanges."
+    if outer and outer.schedule.name != "constant":
+        yield "outer.schedule needs the run's length, which attach doesn't know."
+    if clip and (spread or algorithm != "sync_sgd"):
+        yield "clip_norm is for sync_sgd on an unsharded model. Use torch's clip_grad_norm_."
+    if blocks and (spread or blocks.name != "blocks"):
+        yield "subnetworks in attach are blocks, of a model that isn't sharded."
+    for key in ("rescale", "reshuffle_every", "equal_flops", "diagnose"):
+        if getattr(blocks, key, None):
+            yield f"subnetworks.{key} needs covey to run the loop, so attach doesn't offer it."
+    for name, parameter in model.named_parameters():
+        if sharded_beyond(parameter, world.axis("model").ranks):
+            yield f"{name} is sharded along data, so no client has all of it. Use a named axis."
+            break
 
 
 class Link:

@@ -63,7 +63,7 @@ def build_hollow(config: Config, info: Info, record: Mapping[str, Any]) -> nn.Mo
             return None
         return nn.Parameter(torch.empty_like(new, device="meta"), new.requires_grad)
 
-    with register_module_parameter_registration_hook(to_meta):
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         module = build(config, info, record)
     stand_ins = {
         parameter: nn.Parameter(placeholder(parameter, "cpu"), parameter.requires_grad)
@@ -82,7 +82,7 @@ def fill(network: Network, names: Collection[str], seed: int) -> None:
         own = {f"{path}.{name}": p for name, p in layer.named_parameters(recurse=False)}
         if own:
             network.bind({name: torch.empty(p.shape, dtype=p.dtype) for name, p in own.items()})
-            layer.reset_parameters()  # type: ignore[operator]
+            layer.reset_parameters()
             network.bind({name: placeholder(p) for name, p in own.items() if name not in names})
 
 

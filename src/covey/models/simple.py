@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 def _dense(sizes: Sequence[int]) -> list[nn.Module]:
     pairs = [(nn.Linear(inputs, outputs), nn.ReLU()) for inputs, outputs in pairwise(sizes)]
-    return [nn.Flatten(), *(layer for pair in pairs for layer in pair)][:-1]
+    layers: list[nn.Module] = [nn.Flatten(), *(layer for pair in pairs for layer in pair)]
+    return layers[:-1]
 
 
 def mlp(inputs: int, hidden: Sequence[int], outputs: int) -> nn.Sequential:

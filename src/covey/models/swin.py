@@ -15,7 +15,7 @@ Grid = tuple[int, int]
 
 def _windows(x: Tensor, size: int) -> Tensor:
     """[batch, height, width, channels] -> [batch, windows, size², channels]."""
-    tiles = x.unflatten(2, (-1, size)).unflatten(1, (-1, size)).transpose(2, 3)
+    tiles: Tensor = x.unflatten(2, (-1, size)).unflatten(1, (-1, size)).transpose(2, 3)
     return tiles.flatten(3, 4).flatten(1, 2)
 
 
@@ -73,7 +73,7 @@ class Block(nn.Module):
         x = x.transpose(2, 3).flatten(3, 4).flatten(1, 2)
         if self.shift:
             x = x.roll((self.shift, self.shift), (1, 2))
-        return x[:, :height, :width]
+        return x.narrow(1, 0, height).narrow(2, 0, width)
 
     def forward(self, x: Tensor) -> Tensor:  # [batch, height, width, channels]
         x = x + self.drop(self._attend(self.norm1(x)))

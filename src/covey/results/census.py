@@ -23,7 +23,7 @@ def describe_data(config: Config, picture: Path | None) -> str:
     data = load_data(config)
     sizes, info = data.train.sizes, data.info
     lines = [
-        f"train: {sizes.sum():,} samples on {len(sizes):,} clients, {(sizes == 0).sum()} of them empty"
+        f"train: {sizes.sum():,} samples on {len(sizes):,} clients, {(sizes == 0).sum()} empty"
     ]
     for name, part in (("val", data.val), ("test", data.test)):
         if part is not None:

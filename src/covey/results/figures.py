@@ -134,7 +134,7 @@ def graph(clients: int, edges: Sequence[Sequence[int]]) -> Figure:
     axes = figure.subplots()
     lines = places[np.array(edges, int).reshape(-1, 2)]
     axes.add_collection(LineCollection(list(lines), colors="0.4", linewidths=0.6, alpha=0.6))
-    axes.scatter(*places.T, s=min(60, 2500 / clients), zorder=2)
+    axes.scatter(places[:, 0], places[:, 1], s=min(60, 2500 / clients), zorder=2)
     for number, place in enumerate(places if clients <= 32 else ()):
         axes.annotate(str(number), tuple(1.13 * place), ha="center", va="center")
     axes.set(aspect="equal", xlim=(-1.25, 1.25), ylim=(-1.25, 1.25))

@@ -156,11 +156,11 @@ def _processes(design: Design, homes: Ints) -> Iterator[str]:
     )
     yield from aligned(rows)
     yield "Memory is an estimate for weights, gradients and optimizer state, without activations."
-    yield "Bytes are what a process's clients send before compression, and DDP's for the same steps."
+    yield "Bytes are what a process's clients send before compression; DDP's are for equal steps."
     if isinstance(shares, BlockShares) and whole:
         why = (
             "hold every block between them"
             if shares.how.masking == "forward"
             else "run every block"
         )
-        yield f"The clients of process {', '.join(whole)} {why}, so no weights are saved there."
+        yield f"The clients of process {', '.join(whole)} {why}: no weights are saved there."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -50,7 +50,7 @@ def _panels(runs: Sequence[Run]) -> Iterator[_Panel]:
     for section, key in (("Agreement", "consensus_distance"), ("Privacy spent", "epsilon")):
         if panels := present(key):
             yield _Panel(section, key, figures.curves(groups, panels))
-    drawings = {
+    drawings: dict[tuple[str, str], Callable[[Run], Figure]] = {
         ("Label skew", "labels"): lambda run: figures.label_skew(run.layout["labels"], run.classes),
         ("Who holds which block", "held"): lambda run: figures.holders(
             run.layout["held"], run.layout["blocks"]

@@ -42,7 +42,7 @@ class Checkpoint:
 
     def read(self, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
         """Read the tensors whose keys pass the test."""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for path, keys in self._keys.items():
             if chosen := list(filter(wanted, keys)):
                 with safe_open(path, "pt") as file:

@@ -54,7 +54,7 @@ class RunFolder:
         return folder
 
     def holds_run(self) -> bool:
-        """Tell whether a run has begun here. `config.yaml` is the last file that its start writes."""
+        """Tell whether a run has begun here. Its start writes `config.yaml` last."""
         return (self.path / "config.yaml").is_file() and (self.path / "data.json").is_file()
 
     def config(self) -> dict[str, Any]:
@@ -93,7 +93,7 @@ class RunFolder:
         try:
             if self.holds_run() and not resume:
                 raise ConfigError(
-                    f"{self.path} already holds a run. Continue it with --resume, or give another --out."
+                    f"{self.path} holds a run. Continue it with --resume, or give another --out."
                 )
             if not self.holds_run() and (found := [n for n in _OURS if (self.path / n).exists()]):
                 raise ConfigError(

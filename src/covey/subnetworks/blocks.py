@@ -68,8 +68,8 @@ def first_deal(how: Blocks, blocks: Sequence[Block], active: Table) -> tuple[Tab
         if each.min() < 0 or each.sum() < len(free):
             raise ConfigError(
                 f"subnetworks.keep gives a client {min(wanted)} of the {count} blocks. Everyone "
-                f"holds {always.sum()}, which are pinned or change the shape, and each of the other "
-                f"{len(free)} needs a holder among {active.sum()} clients. Raise it."
+                f"holds {always.sum()}, which are pinned or change the shape, and the other "
+                f"{len(free)} each need a holder among {active.sum()} clients. Raise it."
             )
     if len(free):  # Round and round, like cards, so that no block is ever two holders ahead.
         table[np.arange(clients).repeat(each), free[np.arange(each.sum()) % len(free)]] = True

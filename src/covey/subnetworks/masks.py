@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from covey.subnetworks.survey import Block, main_input
+from covey.subnetworks.survey import Block, arguments, main_input
 
 Forward = Callable[..., Any]
 
@@ -32,7 +32,7 @@ class Skipped:
         hidden, extras = main_input(args, kwargs), self.block.extras
         if extras is None:
             return hidden
-        given: dict[int | str | None, Any] = {**dict(enumerate(args)), **kwargs}
+        given = arguments(args, kwargs)
         return (hidden, *(given.get(key) for key in extras))
 
 

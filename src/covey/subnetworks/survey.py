@@ -60,6 +60,11 @@ def matches(module: nn.Module, globs: Sequence[str]) -> list[str]:
     return found
 
 
+def arguments(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[Any, Any]:
+    """Give a call's arguments by position or name."""
+    return dict([*enumerate(args), *kwargs.items()])
+
+
 def main_input(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Return what a block transforms: its first tensor argument."""
     return next((v for v in (*args, *kwargs.values()) if isinstance(v, Tensor)), None)
@@ -99,7 +104,7 @@ def survey(network: Network, globs: Sequence[str], forward: Callable[[], object]
     ) -> None:
         uses.inside, extras = None, None
         if isinstance(out, tuple | list):
-            given: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
+            given = arguments(args, kwargs)
             extras = tuple(next((k for k, v in given.items() if v is x), None) for x in out[1:])
             out = out[0]
         shape = getattr(main_input(args, kwargs), "shape", None)

@@ -64,4 +64,4 @@ class Cohorts:
             middle = (low + high) / 2
             chances = -np.expm1(-middle * self.sizes)
             low, high = (middle, high) if chances.sum() < self.sample else (low, middle)
-        return self.availability * chances
+        return np.asarray(self.availability * chances, np.float64)

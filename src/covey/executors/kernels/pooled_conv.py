@@ -22,7 +22,7 @@ def kernel_for(image: Sequence[int], weight: Sequence[int], relu: bool) -> Any:
         return None
     sizes = {"H": height, "W": width, "C": channels, "KH": rows, "KW": columns, "O": filters}
     if kernel := library("pooled_conv.c", **sizes, RELU=int(relu)):
-        start = [c_long, c_long, *[c_void_p, c_long] * 2]
+        start: list[Any] = [c_long, c_long, *[c_void_p, c_long] * 2]
         kernel.forward.argtypes = [*start, c_void_p, c_long, c_void_p, c_void_p, c_long]
         kernel.backward.argtypes = [*start, *[c_void_p] * 5, c_long]
     return kernel

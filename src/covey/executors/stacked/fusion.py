@@ -118,7 +118,7 @@ def _pooled(trace: Trace, chain: list[Op], own: Collection[str]) -> Op | None:
         x = x.permute(0, 1, 3, 4, 2)
         if any(padding):
             x = functional.pad(x, (0, 0, padding[1], padding[1], padding[0], padding[0]))
-        y: Tensor = PooledConv.apply(x, weight, bias, kernel)
+        y: Tensor = PooledConv.apply(x, weight, bias, kernel)  # type: ignore[no-untyped-call]
         return y.permute(0, 1, 4, 2, 3)
 
     return kernel and Op(Fused(call), (x, weight, given.get("bias")), {}, chain[-1].outputs)

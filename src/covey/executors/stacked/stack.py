@@ -165,7 +165,7 @@ class Stack:
                     torch.arange(width, device=shares.device) < self._counts[number, clients, None]
                 )
             output = results[0]
-            self._losses[number, clients], slope = network.loss.stacked(*results, shares, real)  # type: ignore[call-arg,arg-type]
+            self._losses[number, clients], slope = network.loss.stacked(*results, shares, real)  # type: ignore[call-arg]
         found = torch.autograd.grad(output, leaves, slope, allow_unused=True)
         if self._flat.names:
             rows = [gradient.reshape(len(output), -1) for gradient in found[:-1]]

@@ -18,40 +18,15 @@ from covey.core.losses import Separable
 from covey.core.network import Network
 
 # What may be read from a tensor, since it is the same at every step.
-_METADATA = frozenset(
-    [
-        "size",
-        "dim",
-        "ndim",
-        "ndimension",
-        "shape",
-        "numel",
-        "nelement",
-        "__len__",
-        "dtype",
-        "device",
-        "layout",
-        "is_cuda",
-        "is_cpu",
-        "is_meta",
-        "is_mps",
-        "is_xpu",
-        "is_nested",
-        "is_sparse",
-        "is_quantized",
-        "is_floating_point",
-        "is_complex",
-        "element_size",
-        "requires_grad",
-        "get_device",
-        "type",
-        "is_contiguous",
-        "__hash__",
-    ]
-)
-_UNREPLAYABLE = frozenset(
-    ["register_hook", "retain_grad", "backward", "grad", "requires_grad_", "__set__"]
-)
+_METADATA = {
+    "size", "dim", "ndim", "ndimension", "shape", "numel", "nelement", "__len__", "dtype",
+    "device", "layout", "is_cuda", "is_cpu", "is_meta", "is_mps", "is_xpu", "is_nested",
+    "is_sparse", "is_quantized", "is_floating_point", "is_complex", "element_size",
+    "requires_grad", "get_device", "type", "is_contiguous", "__hash__",
+}  # fmt: skip
+_UNREPLAYABLE = {
+    "register_hook", "retain_grad", "backward", "grad", "requires_grad_", "__set__",
+}  # fmt: skip
 
 
 class Unstackable(Exception):
@@ -197,7 +172,7 @@ class _Recorder(TorchFunctionMode):
         if torch.is_autocast_enabled(self.device.type) != self.autocast:
             self.refuse("its forward switches autocast itself")
         numbers = tuple(self.add(tensor, varying) for tensor in outputs)
-        self.trace.ops.append(Op(func, *call, numbers, torch.is_grad_enabled(), drew))
+        self.trace.ops.append(Op(func, call[0], call[1], numbers, torch.is_grad_enabled(), drew))
         return result
 
 
@@ -236,7 +211,9 @@ def record(network: Network, batch: Batch, own: Collection[str]) -> Trace:
     with network.autocast(), recorder:
         output = network.forward(batch)
         separable = isinstance(network.loss, Separable) and output.loss is None
-        results = [output.values, output.targets] if separable else [network.loss_of(output)]
+        results: list[Any] = (
+            [output.values, output.targets] if separable else [network.loss_of(output)]
+        )
     trace.results = tuple(recorder.ref(tensor).index for tensor in results)
 
     if any(parameter._backward_hooks for parameter in network.parameters.values()):

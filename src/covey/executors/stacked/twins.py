@@ -17,50 +17,13 @@ from torch.nn import functional
 from covey.executors.stacked.weights import Linear, product
 
 # These work on the client axis as on any other.
-POINTWISE = frozenset(
-    [
-        "relu",
-        "relu_",
-        "relu6",
-        "gelu",
-        "silu",
-        "elu",
-        "leaky_relu",
-        "hardtanh",
-        "hardswish",
-        "mish",
-        "softplus",
-        "tanh",
-        "sigmoid",
-        "exp",
-        "log",
-        "sqrt",
-        "rsqrt",
-        "abs",
-        "neg",
-        "square",
-        "pow",
-        "add",
-        "add_",
-        "sub",
-        "sub_",
-        "mul",
-        "mul_",
-        "div",
-        "div_",
-        "dropout",
-        "__add__",
-        "__radd__",
-        "__iadd__",
-        "__sub__",
-        "__rsub__",
-        "__mul__",
-        "__rmul__",
-        "__imul__",
-        "__truediv__",
-        "__pow__",
-    ]
-)
+POINTWISE = {
+    "relu", "relu_", "relu6", "gelu", "silu", "elu", "leaky_relu", "hardtanh", "hardswish",
+    "mish", "softplus", "tanh", "sigmoid", "exp", "log", "sqrt", "rsqrt", "abs", "neg", "square",
+    "pow", "add", "add_", "sub", "sub_", "mul", "mul_", "div", "div_", "dropout", "__add__",
+    "__radd__", "__iadd__", "__sub__", "__rsub__", "__mul__", "__rmul__", "__imul__",
+    "__truediv__", "__pow__",
+}  # fmt: skip
 
 
 def _shared(*tensors: Tensor | None) -> bool:
@@ -82,7 +45,7 @@ def _as_channels(x: Tensor) -> Tensor:
 
 
 def _as_clients(folded: Tensor, clients: int) -> Tensor:
-    return folded.unflatten(1, (clients, -1)).transpose(0, 1)
+    return torch.unflatten(folded, 1, (clients, -1)).transpose(0, 1)
 
 
 def linear(input: Tensor, weight: Tensor | Linear, bias: Tensor | None = None) -> Any:

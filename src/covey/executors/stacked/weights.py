@@ -69,7 +69,7 @@ class Linear:
     """Requires a gradient, so that the backward pass comes here."""
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        y: Tensor = _Noting.apply(x, bias, self.anchor, self)
+        y: Tensor = _Noting.apply(x, bias, self.anchor, self)  # type: ignore[no-untyped-call]
         return y
 
 

@@ -73,7 +73,7 @@ class Block(nn.Module):
         x = x.transpose(2, 3).flatten(3, 4).flatten(1, 2)
         if self.shift:
             x = x.roll((self.shift, self.shift), (1, 2))
-        return x.narrow(1, 0, height).narrow(2, 0, width)
+        return torch.narrow(x, 1, 0, height).narrow(2, 0, width)
 
     def forward(self, x: Tensor) -> Tensor:  # [batch, height, width, channels]
         x = x + self.drop(self._attend(self.norm1(x)))

@@ -1,0 +1,45 @@
+import os
+
+os.environ["OMP_NUM_THREADS"] = "1"  # Before torch is imported, here and in every subprocess.
+
+import itertools
+
+import pytest
+import torch
+from hypothesis import settings
+
+import covey
+from tests.support.pool import Pool
+
+settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def pool():
+    """Gloo workers that all multi-process tests share."""
+    workers = Pool(4)
+    yield workers
+    workers.close()
+
+
+@pytest.fixture
+def train(tmp_path, request):
+    """`covey.run` on the CPU into a new folder, on `procs` processes of the pool."""
+    numbers = itertools.count()
+
+    def run(config, *overrides, procs=1, **options):
+        options = {"out": tmp_path / f"run{next(numbers)}", "quiet": True} | options
+
+        def task():
+            return covey.run(config, ["device=cpu", *overrides], **options)
+
+        return task() if procs == 1 else request.getfixturevalue("pool").run(task, procs)[0]
+
+    return run

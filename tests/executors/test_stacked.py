@@ -1,0 +1,192 @@
+"""The stacked executor against the sequential one."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import covey
+from covey.executors.kernels.pooled_conv import PooledConv, kernel_for
+from tests.support import toys
+from tests.support.toys import assert_same_run
+
+
+class Custom(nn.Module):
+    """Two layers, with a function between them."""
+
+    def __init__(self, between):
+        super().__init__()
+        self.first, self.head, self.between = nn.Linear(6, 8), nn.Linear(8, 3), between
+        self.gate, self.calls = nn.Parameter(torch.zeros(())), 0
+
+    def forward(self, x):
+        return self.head(self.between(self, self.first(x), x))
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.rnn, self.head = kind(2, 4, batch_first=True), nn.Linear(4, 3)
+
+    def forward(self, x):
+        return self.head(self.rnn(x.view(-1, 3, 2))[0][:, -1])
+
+
+def counting(self, h, _):
+    self.calls += 1
+    return h
+
+
+def hooked(self, h, _):
+    if h.requires_grad:
+        h.register_hook(lambda gradient: gradient.clamp(-10, 10))
+    return h
+
+
+def layers(*makers):
+    return lambda: nn.Sequential(*(make() for make in makers), nn.Flatten(), nn.LazyLinear(3))
+
+
+IMAGE, SEQUENCE, TOKENS = {"shape": (2, 9, 8)}, {"shape": (4, 6)}, {"shape": (5,), "tokens": 7}
+WIDE = {"shape": (100,)}
+STACKABLE = {
+    "low rank": (layers(lambda: nn.Linear(100, 90), lambda: nn.ReLU(inplace=True), lambda: nn.Linear(90, 80, bias=False)), WIDE),
+    "pooled conv": (layers(lambda: nn.Conv2d(2, 5, 3, padding=1), lambda: nn.ReLU(inplace=True), lambda: nn.MaxPool2d(2), lambda: nn.Conv2d(5, 9, (2, 3), bias=False), lambda: nn.MaxPool2d(2)), IMAGE),
+    "strided conv": (layers(lambda: nn.Conv2d(2, 4, 3, 2, groups=2), lambda: nn.BatchNorm2d(4), nn.Tanh, lambda: nn.AvgPool2d(2)), IMAGE),
+    "reflected conv": (layers(lambda: nn.Conv2d(2, 4, 3, padding="same", padding_mode="reflect"), lambda: nn.GroupNorm(2, 4), lambda: nn.AdaptiveAvgPool2d(2)), IMAGE),
+    "conv1d": (layers(lambda: nn.Conv1d(4, 3, 2), lambda: nn.BatchNorm1d(3), nn.GELU, lambda: nn.InstanceNorm1d(3, affine=True)), SEQUENCE),
+    "norms": (layers(lambda: nn.Linear(6, 6), lambda: nn.LayerNorm(6), nn.PReLU, lambda: nn.RMSNorm(6)), SEQUENCE),
+    "embedding": (layers(lambda: nn.Embedding(7, 4, padding_idx=2)), TOKENS),
+    "transformer": (layers(lambda: nn.TransformerEncoderLayer(6, 2, 8, 0.0, batch_first=True)), SEQUENCE),
+    "gpt": ({"name": "gpt", "layers": 2, "width": 8, "heads": 2}, TOKENS),
+    "resnet": ({"name": "resnet", "width": 4, "stages": [1, 1]}, IMAGE),
+    "swin": ({"name": "swin", "width": 6, "stages": [2, 1], "patch": 1, "window": 4}, IMAGE),
+    "mixes samples": (lambda: Custom(lambda _, h, x: h - h.mean(0)), {}),
+    "mixes faintly": (lambda: Custom(lambda _, h, x: h + 1e-3 * h.sum(0)), {}),
+    "mixes behind a closed gate": (lambda: Custom(lambda self, h, x: h + self.gate * h.roll(1, 0)), {}),
+    "divides by the batch size": (lambda: Custom(lambda _, h, x: h / len(h)), {}),
+    "branches on the batch size": (lambda: Custom(lambda _, h, x: h.tanh() if len(h) == 2 else h), {}),
+    "reads its weight": (lambda: Custom(lambda self, h, x: h + x @ self.first.weight.T / self.head.weight.norm()), {}),
+    "detaches": (lambda: Custom(lambda _, h, x: h * h.detach().sigmoid()), {}),
+}  # fmt: skip
+UNSTACKABLE = {
+    "gru": (lambda: Recurrent(nn.GRU), "no stacked form"),
+    "lstm": (lambda: Recurrent(nn.LSTM), "no stacked form"),
+    "branches on values": (lambda: Custom(lambda _, h, x: -h if x.max() > 3.2 else h), "values"),
+    "reads a value": (lambda: Custom(lambda _, h, x: h / h.abs().max().item()), "values"),
+    "drops layers": (lambda: Custom(lambda _, h, x: h if torch.rand(()) < 2 else -h), "values"),
+    "python's random": (lambda: Custom(lambda _, h, x: h if random.random() < 2 else -h), "random"),
+    "counts calls": (lambda: Custom(counting), "attribute"),
+    "own backward": (lambda: Custom(lambda _, h, x: Reversed.apply(h)), "backward"),
+    "hook": (lambda: Custom(hooked), "register_hook"),
+}
+
+
+@pytest.mark.parametrize("case", STACKABLE)
+def test_a_stack_equals_the_sequential_executor(case, train, capsys):
+    model, data = STACKABLE[case]
+    config = toys.config(2, lr=0.03, client={"shuffle": True, "epochs": 2}, model=model)
+    runs = [train(config, f"executor={name}", data=toys.clients((13, 4, 22, 9, 7), **data)) for name in ("stacked", "sequential")]
+    assert "one at a time" not in capsys.readouterr().err
+    assert_same_run(*runs, 3e-5)
+
+
+@pytest.mark.parametrize("case", UNSTACKABLE)
+def test_a_model_that_cannot_be_stacked_runs_sequentially_and_says_why(case, train, capsys):
+    model, reason = UNSTACKABLE[case]
+    result = train(toys.config(1), model=model, data=toys.clients, quiet=False)
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Executor")]
+    assert result.summary["executor"] == "sequential"
+    assert reason in line
+    with pytest.raises(covey.ConfigError, match="executor is stacked"):
+        train(toys.config(1, executor="stacked"), model=model, data=toys.clients)
+
+
+def test_a_large_model_is_left_to_the_sequential_executor(train):
+    result = train(toys.config(1, model={"name": "mlp", "hidden": [2100, 2100]}), data=toys.clients((2, 2)))
+    assert result.summary["executor"] == "sequential"
+
+
+@pytest.mark.parametrize("executor", ["stacked", "sequential"])
+def test_clients_with_the_same_data_draw_different_dropout_masks(executor, train):
+    def model():
+        return nn.Sequential(nn.Linear(6, 64), nn.Dropout(0.5), nn.Linear(64, 3))
+
+    same = {"train": dict.fromkeys("ab", toys.clients()["train"]["c0"])}
+    distances = [
+        train(toys.config(1, topology="isolated", executor=executor), model=build, data=same).metrics[0]["consensus_distance"]
+        for build in (model, toys.mlp)
+    ]
+    assert distances[0] > 1e-4 > 1e-12 > distances[1]
+
+
+@pytest.mark.parametrize("executor", ["stacked", "sequential"])
+def test_dict_batches_and_a_model_with_its_own_loss_train(executor, train):
+    class Scored(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = toys.mlp()
+
+        def forward(self, features, labels):
+            logits = self.layers(features)
+            return SimpleNamespace(logits=logits, loss=functional.cross_entropy(logits, labels))
+
+    def items(pair):
+        return [{"features": x, "labels": y, "note": "text"} for x, y in zip(*pair, strict=True)]
+
+    data = toys.clients()
+    as_dicts = {"train": {id: items(own) for id, own in data["train"].items()}, "test": items(data["test"])}
+    config = toys.config(executor=executor)
+    ours, plain = train(config, model=Scored, data=as_dicts), train(config, model=toys.mlp, data=data)
+    torch.testing.assert_close(toys.untimed(ours), toys.untimed(plain), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("loss", "shape"),
+    [("mse", (3,)), ("bce", (3,)), ({"label_smoothing": 0.2}, ()), (nn.L1Loss(), (3,)), (nn.CrossEntropyLoss(torch.tensor([1.0, 5, 2])), ())],
+)
+def test_every_loss_stacks_on_unequal_clients(loss, shape, train):
+    def data():
+        clients = toys.clients()["train"]
+        return {"train": {id: (x, functional.one_hot(y, 3).float() if shape else y) for id, (x, y) in clients.items()}}
+
+    runs = [train(toys.config(loss=loss, executor=name), model=toys.mlp, data=data) for name in ("stacked", "sequential")]
+    assert_same_run(*runs, 1e-5)
+
+
+@pytest.mark.parametrize(("image", "weight"), [((1, 28, 28), (6, 1, 5, 5)), ((11, 8, 11), (21, 11, 3, 2))])
+def test_the_pooled_convolution_equals_torchs(image, weight):
+    if (kernel := kernel_for(image, weight, relu=True)) is None:
+        pytest.skip("needs a C compiler and AVX2")
+    torch.manual_seed(0)
+    x, w, b = (torch.randn(3, *shape, requires_grad=True) for shape in ((5, *image), weight, weight[:1]))
+    ours = PooledConv.apply(x.permute(0, 1, 3, 4, 2), w, b, kernel).permute(0, 1, 4, 2, 3)
+    truth = torch.stack([functional.max_pool2d(functional.conv2d(*own).relu(), 2) for own in zip(x, w, b, strict=True)])
+    slope = torch.randn_like(truth)
+    found, expected = ((y, *torch.autograd.grad(y, (x, w, b), slope)) for y in (ours, truth))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    poisoned = x.detach().permute(0, 1, 3, 4, 2).clone()
+    poisoned[1, 0, 1, 1] = torch.nan
+    assert PooledConv.apply(poisoned, w, b, kernel).isnan().flatten(1).any(1).tolist() == [False, True, False]
+
+
+def test_without_a_compiler_torchs_kernels_give_the_same_run(train, monkeypatch, tmp_path):
+    config = toys.config(1, executor="stacked", model=layers(lambda: nn.Conv2d(2, 7, 2), lambda: nn.MaxPool2d(2)))
+    monkeypatch.setenv("CC", str(tmp_path / "absent"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    stacked = train(config, data=toys.clients(**IMAGE))
+    assert not list(tmp_path.rglob("*.so"))
+    assert_same_run(stacked, train(config, "executor=sequential", data=toys.clients(**IMAGE)), 1e-5)

@@ -1,0 +1,156 @@
+"""Every part gives the same run on 1 and 3 processes, with both executors, and across a resume.
+
+A new part is covered by adding a line to `PARTS`.
+"""
+
+from pathlib import Path
+
+import networkx as nx
+import pytest
+import torch
+from torch import nn
+
+from tests.support import toys
+from tests.support.places import ROOT
+from tests.support.toys import assert_same_run
+
+ADAM = "client.optimizer={name: adamw, lr: 0.01, eps: 1e-4}"
+MOMENTUM = "client.optimizer={lr: 0.05, momentum: 0.9, weight_decay: 0.01}"
+SAMPLE, LOCAL, SYNC = "topology.sample=3", "algorithm=local_sgd", "algorithm=sync_sgd"
+STEPS, NESTEROV = "client.steps=2", "outer={lr: 0.7, momentum: 0.9, nesterov: true}"
+BLOCKS = "subnetworks={modules: 'layers.*', keep: 0.6}"
+WIDTH = "subnetworks={name: width, keep: [0.25, 0.5, 1, 0.5, 0.75], rolling: true}"
+TOP_K = "compression={name: top_k, fraction: 0.3, error_feedback: true}"
+HOLDOUT = "data.holdout={val: 0.25}"
+OWN = Path(ROOT, "examples/own_algorithm/feddyn.py")
+
+
+def images():
+    return toys.clients(shape=(1, 8, 8))
+
+
+def tokens():
+    return toys.clients(shape=(4,), classes=11, tokens=11)
+
+
+def convolutions():
+    return nn.Sequential(nn.Conv2d(1, 3, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(27, 3))
+
+
+def embeddings():
+    return nn.Sequential(nn.Embedding(11, 3), nn.Flatten(), nn.Linear(12, 11))
+
+
+def changing(round):
+    return nx.gnp_random_graph(5, 0.5, seed=round)
+
+
+AWKWARD, RESIDUAL = {"model": toys.Awkward}, {"model": toys.Residual}
+LAST = "client.drop_last=true"
+PARTS = {
+    "fedavg": (AWKWARD, SAMPLE, LAST, "availability=0.8", "client.epochs=2"),
+    "fedprox": ({}, "algorithm={name: fedprox, mu: 0.3}", "client.schedule={name: cosine, warmup: 1}"),
+    "scaffold": ({}, "algorithm=scaffold", SAMPLE, "client.clip_norm=1"),
+    "fednova": ({}, "algorithm=fednova", MOMENTUM, "topology={sample: 3, sampling: size}"),
+    "diloco": (AWKWARD, LOCAL, STEPS, LAST, ADAM, NESTEROV, SAMPLE, "client.no_decay=true"),
+    "moments": ({}, "algorithm={name: local_sgd, average_optimizer_state: true}", ADAM, SAMPLE),
+    "sync": (AWKWARD, SYNC, STEPS, LAST, ADAM, "client.clip_norm=0.5", "client.accumulate=2"),
+    "sync filtered": ({}, SYNC, STEPS, MOMENTUM, "aggregate=dga", TOP_K, SAMPLE),
+    "outer adam": ({}, "outer={name: adam, schedule: {name: milestones, at: [1, 3]}}"),
+    "outer yogi": ({}, "outer=yogi", "client.accumulate=2"),
+    "outer adagrad": ({}, "outer=adagrad", "aggregate={weights: uniform}"),
+    "dga": ({}, "aggregate={name: dga, beta: 3}"),
+    "median": (AWKWARD, LAST, "aggregate=median", "faults={name: random, fraction: 0.2}"),
+    "trimmed": ({}, "aggregate={name: trimmed_mean, fraction: 0.2}", "faults={name: flip_labels, fraction: 0.4}"),
+    "krum": ({}, "aggregate={name: krum, select: 2}", "faults={name: negate, fraction: 0.2, scale: 5}"),
+    "central": ({}, "privacy={name: central, clip: 0.1, noise_multiplier: 0.5}", SAMPLE),
+    "flute": ({}, "privacy={name: local, clip: 0.1, noise_multiplier: 0.1}", "aggregate=dga", "compression={name: top_k, fraction: 0.5}"),
+    "quantize": ({}, "compression=[{name: top_k, fraction: 0.5}, {name: quantize, bits: 2, error_feedback: true}]"),
+    "personalize": (AWKWARD, LAST, "personalize=[norm, head.bias]", SAMPLE, HOLDOUT, "evaluate.finetune=1"),
+    "plateau": ({}, HOLDOUT, "client.schedule={name: plateau, patience: 0, metric: val_accuracy}", "metrics=auroc"),
+    "audit": ({"model": embeddings, "data": tokens}, "audit={rare_rank: 5}"),
+    "augment": ({"model": convolutions, "data": images}, "data.augment=[crop, flip, mixup, cutmix]"),
+    "own algorithm": ({}, f"algorithm={{name: '{OWN}:FedDyn', alpha: 0.1}}", SAMPLE),
+    "ring": (AWKWARD, LAST, "topology={name: ring, mixings: 2, average_every: 3}", LOCAL, ADAM, NESTEROV),
+    "away": ({}, "topology={name: erdos_renyi, p: 0.6}", "availability=0.7", "evaluate.clients=true", "outer=adam"),
+    "one peer": ({}, "topology=one_peer_exponential", "algorithm=fedprox", "personalize='2.*'"),
+    "complete": ({}, "topology=complete", "availability=0.8"),
+    "changing graph": ({"topology": changing},),
+    "compressed ring": ({}, "topology=ring", TOP_K),
+    "blocks": (RESIDUAL, BLOCKS, "subnetworks.rescale=true", "aggregate=median", SAMPLE, NESTEROV),
+    "reshuffle": (RESIDUAL, BLOCKS, "subnetworks.reshuffle_every=1", LOCAL, ADAM, NESTEROV),
+    "sync reshuffle": (RESIDUAL, BLOCKS, "subnetworks.reshuffle_every=3", SYNC, ADAM, "client.clip_norm=0.5", "subnetworks.diagnose={at: 3}"),
+    "backward": (RESIDUAL, BLOCKS, "subnetworks.masking=backward", SYNC, STEPS, MOMENTUM, "subnetworks.reshuffle_every=2"),
+    "backward skip": (RESIDUAL, BLOCKS, "subnetworks.masking=backward_skip", "algorithm=fednova"),
+    "width": (RESIDUAL, WIDTH, LOCAL, ADAM, SAMPLE, NESTEROV),
+    "sync width": (RESIDUAL, WIDTH, SYNC, ADAM, "topology.sample=2"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_a_part_keeps_the_promises(part, train, tmp_path):
+    objects, *overrides = PARTS[part]
+
+    def run(*more, **options):
+        config = toys.config(rounds=4, client={"shuffle": True})
+        given = {"model": toys.mlp, "data": toys.clients} | objects
+        return train(config, *overrides, *more, **given, **options)
+
+    whole = run("executor=stacked")
+    assert whole.summary["executor"] == "stacked"
+    assert_same_run(run("executor=sequential", procs=3), whole, 5e-5)
+
+    assert run("executor=stacked", out=tmp_path / "same", stop_after=2).status == "paused"
+    assert_same_run(run("executor=stacked", out=tmp_path / "same", resume=True), whole)
+
+    run("executor=stacked", out=tmp_path / "moved", stop_after=2, procs=3)
+    assert_same_run(run("executor=sequential", out=tmp_path / "moved", resume=True, procs=2), whole, 5e-5)
+
+
+@pytest.mark.parametrize("executor", ["stacked", "sequential"])
+@pytest.mark.parametrize("extra", [(), (SYNC,), ("precision=fp16", LOCAL, ADAM), ("precision=bf16",)])
+def test_dropout_and_half_precision_resume_bit_for_bit(executor, extra, train, tmp_path):
+    def run(**options):
+        def model():
+            return nn.Sequential(nn.Linear(6, 8), nn.Dropout(0.5), nn.Linear(8, 3))
+
+        return train(toys.config(4), f"executor={executor}", *extra, model=model, data=toys.clients, procs=2, **options)
+
+    run(out=tmp_path / "paused", stop_after=2)
+    assert_same_run(run(out=tmp_path / "paused", resume=True), run())
+
+
+def test_two_clients_on_three_processes_give_the_result_of_one(train):
+    for algorithm in ("fedavg", "sync_sgd"):
+        options = {"model": toys.mlp, "data": toys.clients((7, 12))}
+        one, three = (train(toys.config(algorithm=algorithm), procs=n, **options) for n in (1, 3))
+        assert_same_run(three, one, 1e-5)
+
+
+def test_dynamic_placement_trains_each_client_once(train):
+    options = {"model": toys.mlp, "data": toys.clients(range(1, 30))}
+    dynamic = train(toys.config(placement="dynamic"), "topology.sample=20", procs=3, **options)
+    assert_same_run(dynamic, train(toys.config(), "topology.sample=20", **options), 1e-5)
+
+
+def test_all_processes_start_from_the_weights_of_the_first(train):
+    def unseeded():
+        torch.seed()
+        return toys.mlp()
+
+    result = train(toys.config(1, lr=0, topology="ring"), model=unseeded, data=toys.clients, procs=3)
+    assert result.metrics[0]["consensus_distance"] < 1e-12
+    result = train(toys.config(1, lr=0), model=unseeded, data=toys.clients, procs=3)
+    x, y = (torch.cat(column) for column in zip(*toys.clients()["train"].values(), strict=True))
+    expected = nn.functional.cross_entropy(result.model(x), y).item()
+    assert result.metrics[0]["train_loss"] == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("part", [name for name in PARTS if name not in ("central", "flute", "median")])
+def test_a_gpu_gives_the_result_of_a_cpu(part, train):
+    """The parts that are left out draw noise, which a GPU's generator does differently."""
+    objects, *overrides = PARTS[part]
+    given = {"model": toys.mlp, "data": toys.clients} | objects
+    on_gpu = train(toys.config(), *overrides, "device=cuda", **given)
+    assert_same_run(on_gpu, train(toys.config(), *overrides, **given), 2e-3)

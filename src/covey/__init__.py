@@ -37,8 +37,8 @@ _MODULES = {
 }
 
 __all__ = [
-    "Aggregator", "Algorithm", "Axis", "ConfigError", "CoveyError", "Filter", "GradientTerm", "Info",
-    "Link", "Message", "Mixed", "Result", "State", "Total", "TrainingError", "Work", "World",
+    "Aggregator", "Algorithm", "Axis", "ConfigError", "CoveyError", "Filter", "GradientTerm",
+    "Info", "Link", "Message", "Mixed", "Result", "State", "Total", "TrainingError", "Work", "World",
     "attach", "connect", "load", "run",
 ]  # fmt: skip
 

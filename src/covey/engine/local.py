@@ -213,7 +213,8 @@ class LocalWork:
         for flags in message.dropped.values():
             counts, sends = counts & ~flags, sends & ~flags
 
-        size = size_in_bytes(job.start[name][0] for name in message.update)
+        unreached = (name for name in job.trained if name not in trained.update)  # Sent as zeros.
+        size = size_in_bytes(job.start[name][0] for name in (*message.update, *unreached))
         others = (job.start.get(n, t)[0] for n, t in [*buffers.items(), *moments.items()])
         beside = size_in_bytes(others) + size_in_bytes(
             t[0] for t in (*message.averaged.values(), *message.summed.values())

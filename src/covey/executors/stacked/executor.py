@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+import numpy as np
 import torch
 
 from covey.core.data import Batch
@@ -62,6 +63,7 @@ class Stacked:
         self._programs: dict[Hashable, Program] = {}
         self._paddable: dict[Hashable, Hashable] = {}
         """For each share that has passed the probe: the outline of the program that may pad."""
+        self._by_count: dict[Hashable, Program] = {}
         self._refused: set[Hashable] = set()
         self._sketch: Program | None = None
 
@@ -70,7 +72,7 @@ class Stacked:
         key = (job.share, network.precision, *((t.shape, t.dtype) for t in batch.tensors()))
         if key not in self._programs:
             if len(self._programs) >= MAX_PROGRAMS:
-                self._programs.clear()
+                self._programs, self._by_count = {}, {}
             gpus = [network.device] if network.device.type == "cuda" else []
             # Whether a program is new or cached must not show in the dropout masks.
             with network.lent(job.start, job.trained), torch.random.fork_rng(gpus):
@@ -82,7 +84,7 @@ class Stacked:
     def sketch(self, job: Job) -> Program:
         """Trace the model on the probe's width, and size the groups from now on by that."""
         with _refusing():
-            self._sketch = self._program(job, self._samples.map(lambda t: t[: probe.WIDTH]))
+            self._sketch = self._traced(job, probe.WIDTH)
         return self._sketch
 
     def check(self, job: Job) -> None:
@@ -90,7 +92,7 @@ class Stacked:
         if job.share in self._paddable:
             return
         with _refusing():
-            program = self._program(job, self._samples.map(lambda t: t[: probe.WIDTH]))
+            program = self._traced(job, probe.WIDTH)
             mixes = any(op.name == "batch_norm" for op in program.trace.ops)
             if len(program.trace.results) == 2 and not mixes and not self._fault(job, padded=True):
                 self._paddable[job.share] = program.outline
@@ -146,15 +148,25 @@ class Stacked:
     def gradients(self, job: Job) -> Trained:
         return self._run(job, True, self._reference.gradients)
 
-    def _may_pad(self, share: Hashable, program: Program) -> bool:
-        return program.outline == self._paddable[share]
+    def _may_pad(self, job: Job, program: Program) -> bool:
+        """Padding is safe if it passed the probe, and each short batch would make the same calls."""
+        if program.outline != self._paddable[job.share]:
+            return False
+        counts = np.unique(job.feed.counts).tolist() if program.trace.reads_sizes else ()
+        return all(self._traced(job, n).outline == program.outline for n in counts if n)
+
+    def _traced(self, job: Job, count: int) -> Program:
+        if (key := (job.share, count)) not in self._by_count:
+            rows = [row % len(self._samples) for row in range(count)]
+            self._by_count[key] = self._program(job, self._samples.map(lambda t: t[rows]))
+        return self._by_count[key]
 
     def _run(self, job: Job, only_gradients: bool, otherwise: Callable[[Job], Trained]) -> Trained:
         try:
             if job.share not in self._refused:
                 self.check(job)
                 with _refusing():
-                    may_pad = partial(self._may_pad, job.share)
+                    may_pad = partial(self._may_pad, job)
                     return Stack(job, self._tools, may_pad, only_gradients).run()
         except Unstackable as reason:
             if job.share not in self._paddable:

@@ -24,6 +24,7 @@ _METADATA = {
     "is_sparse", "is_quantized", "is_floating_point", "is_complex", "element_size",
     "requires_grad", "get_device", "type", "is_contiguous", "__hash__",
 }  # fmt: skip
+_SIZES = {"size", "shape", "numel", "nelement", "__len__"}
 _UNREPLAYABLE = {
     "register_hook", "retain_grad", "backward", "grad", "requires_grad_", "__set__",
 }  # fmt: skip
@@ -76,6 +77,8 @@ class Trace:
     """The output and the targets, for a loss that is separable. Otherwise the loss."""
     reached: frozenset[str] = frozenset()
     """The parameters that get a gradient."""
+    reads_sizes: bool = False
+    """Whether the forward asked for a size, on which it may then have branched."""
 
 
 def name_of(function: Any) -> str:
@@ -164,6 +167,7 @@ class _Recorder(TorchFunctionMode):
         if not outputs and not written:
             if varying and name not in _METADATA:
                 self.refuse(f"its forward depends on a tensor's values (through {name})")
+            self.trace.reads_sizes |= varying and name in _SIZES
             return result
         if varying:
             self.varying.update(written)

@@ -1,0 +1,44 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from covey.config.filters import Quantize
+from covey.filters.compression import Compress
+from tests.support import reference, toys
+from tests.support.toys import Value, along, moving
+
+
+def run(train, compression, move, rounds=1):
+    config = toys.config(rounds, lr=1, compression=compression)
+    return train(config, model=lambda: Value([0.0] * len(move)), data=moving(move, move), loss=along)
+
+
+def test_top_k_sends_the_largest_values_and_their_places(train):
+    result = run(train, {"name": "top_k", "fraction": 0.01}, [1.0] * 198 + [-5, 3])
+    assert result.model.w.tolist() == [0] * 198 + [-5, 3]
+    assert result.metrics[0]["bytes_sent"] == 2 * 2 * (4 + 4)
+
+
+@pytest.mark.parametrize(("feedback", "expected"), [(False, [9, 0]), (True, [9, 4])])
+def test_error_feedback_sends_later_what_was_left(feedback, expected, train):
+    compression = {"name": "top_k", "fraction": 0.5, "error_feedback": feedback}
+    assert run(train, compression, [3.0, 2.0], rounds=3).model.w.tolist() == expected
+
+
+def test_quantize_counts_its_bits_and_two_scales(train):
+    result = run(train, {"name": "quantize", "bits": 2}, [0.0, 1, 2, 3] * 10)
+    assert result.model.w.tolist() == pytest.approx([0, 1, 2, 3] * 10, abs=1e-6)
+    assert result.metrics[0]["bytes_sent"] == 2 * (40 * 2 // 8 + 8)
+
+
+@given(st.integers(1, 8), st.integers(1, 400), st.integers(0, 99))
+def test_quantizing_uses_few_levels_and_beats_plain_rounding(bits, size, seed):
+    values = torch.randn(1, size, generator=torch.Generator().manual_seed(seed)) ** 3
+    sent, _ = Compress([Quantize(bits=bits)]).apply(values, [size])
+    step = (values.max() - values.min()) / (2**bits - 1)
+    assert len(sent.unique()) <= 2**bits
+    assert (sent - values).norm() <= min(values.norm(), step / 2 * size**0.5) + 1e-5
+
+

@@ -1,0 +1,115 @@
+import copy
+import io
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch.distributed.fsdp import fully_shard
+from torch.nn import functional
+
+import covey
+from tests.support import reference, toys
+from tests.support.toys import assert_state
+
+ADAMW = {"lr": 0.01, "eps": 1e-4}
+NESTEROV = {"lr": 0.7, "momentum": 0.9, "nesterov": True}
+BLOCKS = {"modules": "layers.*", "keep": 0.6}
+
+
+def loop(build, data, mesh=None, pause_at=None, **options):
+    """Six steps of a user's script. With `pause_at`, it is saved there and started anew."""
+    with covey.connect(mesh, device="cpu") as world:
+
+        def begin():
+            model = toys.built(build, seed=world.axis("data").rank)
+            for part in [*model.layers, model] if mesh else ():
+                fully_shard(part, mesh=world.axis("shard").mesh)
+            optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
+            return model, optimizer, covey.attach(model, optimizer, world, **options)
+
+        parts, feed = begin(), reference.endless(data["train"][f"c{world.axis('data').rank}"])
+        for step in range(6):
+            if step == pause_at:
+                torch.save([part.state_dict() for part in parts], file := io.BytesIO())
+                parts = begin()
+                for part, state in zip(parts, torch.load(io.BytesIO(file.getvalue())), strict=True):
+                    part.load_state_dict(state)
+            reference.steps(parts[0], parts[1], [next(feed)])
+        return parts[2].full_state_dict()
+
+
+def configured(algorithm="local_sgd", steps=2, clip_norm=None, **keys):
+    client = {"steps": steps, "clip_norm": clip_norm}
+    return toys.config(6 // steps, optimizer={"name": "adamw", **ADAMW}, algorithm=algorithm, client=client, **keys)
+
+
+@pytest.mark.parametrize(
+    ("build", "options"),
+    [
+        (toys.Awkward, {"algorithm": "sync_sgd", "clip_norm": 0.5}),
+        (toys.Awkward, {"steps": 2, "outer": NESTEROV}),
+        (toys.mlp, {"steps": 3, "algorithm": {"name": "local_sgd", "average_optimizer_state": True}}),
+        (toys.Residual, {"algorithm": "sync_sgd", "subnetworks": BLOCKS, "clip_norm": 0.5}),
+        (toys.Residual, {"algorithm": "sync_sgd", "subnetworks": BLOCKS | {"masking": "backward"}}),
+        (toys.Residual, {"steps": 2, "outer": "adam", "subnetworks": BLOCKS}),
+    ],
+)
+def test_attach_equals_covey_run_also_across_a_resume(build, options, pool, train):
+    data = toys.clients((13, 4, 22))
+    result = train(configured(**options), model=build, data=data)
+    for state in pool.run(lambda: loop(build, data, pause_at=3, **options), 3):
+        assert_state(result, state)
+
+
+@pytest.mark.parametrize("options", [{"steps": 2, "outer": NESTEROV}, {"algorithm": "sync_sgd"}])
+def test_two_fsdp_groups_of_two_ranks_are_two_clients(options, pool, train):
+    data = toys.clients((13, 9))
+    result = train(configured(**options), model=toys.Residual, data=data)
+    for state in pool.run(lambda: loop(toys.Residual, data, {"shard": 2}, **options), 4):
+        assert_state(result, state)
+
+
+def test_parameters_sharded_along_data_are_refused(pool):
+    def task():
+        with covey.connect(device="cpu") as world:
+            model = fully_shard(toys.mlp(), mesh=world.axis("data").mesh)
+            covey.attach(model, torch.optim.SGD(model.parameters()), world)
+
+    with pytest.raises(covey.ConfigError, match="sharded along data"):
+        pool.run(task, 2)
+
+
+def test_no_sync_accumulates_and_the_next_backward_mixes(pool):
+    def task():
+        with covey.connect(device="cpu") as world:
+            model, seen = toys.Value(), []
+            link = covey.attach(model, torch.optim.SGD(model.parameters()), world)
+            for context in (link.no_sync(), nullcontext()):
+                with context:
+                    (model(torch.zeros(1, 1)).sum() * (1 + 2 * world.rank)).backward()
+                seen.append(model.w.grad.item())
+            return seen
+
+    assert pool.run(task, 2) == [[1, 4], [3, 4]]
+
+
+@pytest.mark.parametrize("options", [{"steps": 2}, {"algorithm": "sync_sgd", "subnetworks": BLOCKS}])
+def test_an_overflow_on_one_client_leaves_all_in_step(options, pool):
+    def task():
+        with covey.connect(device="cpu") as world:
+            model, scaler = toys.Residual(), torch.amp.GradScaler("cpu")
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            link = covey.attach(model, optimizer, world, scaler=scaler, **options)
+            before, (x, y) = copy.deepcopy(link.full_state_dict()), toys.clients()["train"][f"c{world.rank}"]
+            for step in range(2):
+                optimizer.zero_grad()
+                blown = torch.inf if step == world.rank == 0 else 1
+                scaler.scale(blown * functional.cross_entropy(model(x), y)).backward()
+                scaler.step(optimizer)
+                scaler.update()
+            assert not torch.equal(before["head.bias"], model.head.bias)
+            return link.full_state_dict()
+
+    first, *others = pool.run(task, 3)
+    for other in others:
+        torch.testing.assert_close(other, first, rtol=0, atol=0)

@@ -34,7 +34,9 @@ def tokens():
 
 
 def convolutions():
-    return nn.Sequential(nn.Conv2d(1, 3, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(27, 3))
+    return nn.Sequential(
+        nn.Conv2d(1, 3, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(27, 3)
+    )
 
 
 def embeddings():
@@ -104,17 +106,29 @@ def test_a_part_keeps_the_promises(part, train, tmp_path):
     assert_same_run(run("executor=stacked", out=tmp_path / "same", resume=True), whole)
 
     run("executor=stacked", out=tmp_path / "moved", stop_after=2, procs=3)
-    assert_same_run(run("executor=sequential", out=tmp_path / "moved", resume=True, procs=2), whole, 5e-5)
+    assert_same_run(
+        run("executor=sequential", out=tmp_path / "moved", resume=True, procs=2), whole, 5e-5
+    )
 
 
 @pytest.mark.parametrize("executor", ["stacked", "sequential"])
-@pytest.mark.parametrize("extra", [(), (SYNC,), ("precision=fp16", LOCAL, ADAM), ("precision=bf16",)])
+@pytest.mark.parametrize(
+    "extra", [(), (SYNC,), ("precision=fp16", LOCAL, ADAM), ("precision=bf16",)]
+)
 def test_dropout_and_half_precision_resume_bit_for_bit(executor, extra, train, tmp_path):
     def run(**options):
         def model():
             return nn.Sequential(nn.Linear(6, 8), nn.Dropout(0.5), nn.Linear(8, 3))
 
-        return train(toys.config(4), f"executor={executor}", *extra, model=model, data=toys.clients, procs=2, **options)
+        return train(
+            toys.config(4),
+            f"executor={executor}",
+            *extra,
+            model=model,
+            data=toys.clients,
+            procs=2,
+            **options,
+        )
 
     run(out=tmp_path / "paused", stop_after=2)
     assert_same_run(run(out=tmp_path / "paused", resume=True), run())
@@ -138,7 +152,9 @@ def test_all_processes_start_from_the_weights_of_the_first(train):
         torch.seed()
         return toys.mlp()
 
-    result = train(toys.config(1, lr=0, topology="ring"), model=unseeded, data=toys.clients, procs=3)
+    result = train(
+        toys.config(1, lr=0, topology="ring"), model=unseeded, data=toys.clients, procs=3
+    )
     assert result.metrics[0]["consensus_distance"] < 1e-12
     result = train(toys.config(1, lr=0), model=unseeded, data=toys.clients, procs=3)
     x, y = (torch.cat(column) for column in zip(*toys.clients()["train"].values(), strict=True))
@@ -147,7 +163,9 @@ def test_all_processes_start_from_the_weights_of_the_first(train):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("part", [name for name in PARTS if name not in ("central", "flute", "median")])
+@pytest.mark.parametrize(
+    "part", [name for name in PARTS if name not in ("central", "flute", "median")]
+)
 def test_a_gpu_gives_the_result_of_a_cpu(part, train):
     """The parts that are left out draw noise, which a GPU's generator does differently."""
     objects, *overrides = PARTS[part]

@@ -28,7 +28,9 @@ def assert_follows(result, update, rounds=3):
     for _ in range(rounds):
         x = flat(model.state_dict())
         states, losses = zip(*(trained(model, own) for own in CLIENTS.values()), strict=True)
-        load_flat(model, x + update(torch.stack([flat(s) - x for s in states]), torch.tensor(losses)))
+        load_flat(
+            model, x + update(torch.stack([flat(s) - x for s in states]), torch.tensor(losses))
+        )
     assert_state(result, model.state_dict())
 
 
@@ -36,9 +38,13 @@ def assert_follows(result, update, rounds=3):
 @pytest.mark.parametrize("width", [8, 200])
 def test_fedprox_pulls_towards_the_start(executor, width, train):
     def build():
-        return nn.Sequential(nn.Linear(6, width), nn.Tanh(), nn.Linear(width, width), nn.Linear(width, 3))
+        return nn.Sequential(
+            nn.Linear(6, width), nn.Tanh(), nn.Linear(width, width), nn.Linear(width, 3)
+        )
 
-    result = train(toys.config(algorithm={"name": "fedprox", "mu": 0.5}), executor, model=build, data=DATA)
+    result = train(
+        toys.config(algorithm={"name": "fedprox", "mu": 0.5}), executor, model=build, data=DATA
+    )
     model = toys.built(build)
     for _ in range(3):
         x = copy.deepcopy(model.state_dict())
@@ -49,14 +55,18 @@ def test_fedprox_pulls_towards_the_start(executor, width, train):
 @both
 def test_fedprox_adds_mu_times_the_distance(executor, train):
     data = {"train": dict.fromkeys("ab", (torch.zeros(2, 1), torch.tensor([[3.0, 4], [0, 0]])))}
-    config = toys.config(1, lr=1, algorithm={"name": "fedprox", "mu": 0.5}, client={"batch_size": 1})
+    config = toys.config(
+        1, lr=1, algorithm={"name": "fedprox", "mu": 0.5}, client={"batch_size": 1}
+    )
     result = train(config, executor, model=lambda: Value((0.0, 0.0)), data=data, loss=along)
     assert result.model.w.tolist() == [3 - 1.5, 4 - 2]
 
 
 @both
 def test_scaffold_follows_option_two(executor, train):
-    result = train(toys.config(5, algorithm="scaffold"), executor, *PARTIAL, model=toys.mlp, data=DATA)
+    result = train(
+        toys.config(5, algorithm="scaffold"), executor, *PARTIAL, model=toys.mlp, data=DATA
+    )
     model = toys.built(toys.mlp)
     c = {name: torch.zeros_like(p) for name, p in model.named_parameters()}
     own = dict.fromkeys(CLIENTS, c)
@@ -102,10 +112,16 @@ def test_the_adaptive_outer_optimizers_follow_reddi(name, train):
         nonlocal m, v
         d = SHARES @ deltas
         m = beta1 * m + (1 - beta1) * d
-        v = {"adagrad": v + d**2, "yogi": v - 0.01 * d**2 * torch.sign(v - d**2), "adam": 0.99 * v + 0.01 * d**2}[name]
+        v = {
+            "adagrad": v + d**2,
+            "yogi": v - 0.01 * d**2 * torch.sign(v - d**2),
+            "adam": 0.99 * v + 0.01 * d**2,
+        }[name]
         return 0.02 * m / (v.sqrt() + 1e-3)
 
-    assert_follows(train(toys.config(outer={"name": name, "lr": 0.02}), model=toys.mlp, data=DATA), update)
+    assert_follows(
+        train(toys.config(outer={"name": name, "lr": 0.02}), model=toys.mlp, data=DATA), update
+    )
 
 
 @pytest.mark.parametrize("nesterov", [False, True])
@@ -120,22 +136,38 @@ def test_the_outer_sgd_is_torchs_with_its_schedule(nesterov, train):
         schedule.step()
         return x.detach() - before
 
-    outer = {"lr": 0.7, "momentum": 0.9, "nesterov": nesterov, "schedule": {"name": "milestones", "at": 2, "factor": 0.5}}
+    outer = {
+        "lr": 0.7,
+        "momentum": 0.9,
+        "nesterov": nesterov,
+        "schedule": {"name": "milestones", "at": 2, "factor": 0.5},
+    }
     assert_follows(train(toys.config(outer=outer), model=toys.mlp, data=DATA), update)
 
 
 @pytest.mark.parametrize(
     ("moves", "outer", "expected"),
-    [((-0.2, -0.4), {"lr": 1}, 0.7), ((-0.2, -0.4), {"lr": 0.7, "momentum": 0.9, "nesterov": True}, 0.601), ((3, 6, 0), {}, 4)],
+    [
+        ((-0.2, -0.4), {"lr": 1}, 0.7),
+        ((-0.2, -0.4), {"lr": 0.7, "momentum": 0.9, "nesterov": True}, 0.601),
+        ((3, 6, 0), {}, 4),
+    ],
 )
 def test_worked_examples_of_diloco(moves, outer, expected, train):
-    result = train(toys.config(1, lr=1, algorithm="local_sgd", outer=outer), model=Value, data=moving(*moves), loss=along)
+    result = train(
+        toys.config(1, lr=1, algorithm="local_sgd", outer=outer),
+        model=Value,
+        data=moving(*moves),
+        loss=along,
+    )
     assert result.model.w.item() == pytest.approx(expected)
 
 
 def krum(deltas, _):
     distances = torch.cdist(deltas, deltas).square()
-    scores = [sorted(row[:i] + row[i + 1 :])[: 5 - 1 - 2] for i, row in enumerate(distances.tolist())]
+    scores = [
+        sorted(row[:i] + row[i + 1 :])[: 5 - 1 - 2] for i, row in enumerate(distances.tolist())
+    ]
     return deltas[np.argsort([sum(score) for score in scores])[:2]].mean(0)
 
 
@@ -146,28 +178,41 @@ def krum(deltas, _):
         ({"name": "dga", "beta": 2}, lambda deltas, losses: (-2 * losses).softmax(0) @ deltas),
         ({"name": "dga", "beta": 1e5}, lambda deltas, losses: deltas[losses.argmin()]),
         ("median", lambda deltas, _: torch.tensor(np.median(deltas.numpy(), 0))),
-        ({"name": "trimmed_mean", "fraction": 0.25}, lambda d, _: torch.tensor(scipy.stats.trim_mean(d.numpy(), 0.25))),
+        (
+            {"name": "trimmed_mean", "fraction": 0.25},
+            lambda d, _: torch.tensor(scipy.stats.trim_mean(d.numpy(), 0.25)),
+        ),
         ({"name": "krum", "faulty": 1, "select": 2}, krum),
     ],
 )
 @pytest.mark.parametrize("procs", [1, 2])
 def test_aggregators_follow_their_definitions(aggregate, update, procs, train):
-    assert_follows(train(toys.config(aggregate=aggregate), model=toys.mlp, data=DATA, procs=procs), update)
+    assert_follows(
+        train(toys.config(aggregate=aggregate), model=toys.mlp, data=DATA, procs=procs), update
+    )
 
 
 def test_the_median_of_an_even_count_is_the_mean_of_the_middle_two(train):
-    result = train(toys.config(1, lr=1, aggregate="median"), model=Value, data=moving(1, 2, 4, 90), loss=along)
+    result = train(
+        toys.config(1, lr=1, aggregate="median"), model=Value, data=moving(1, 2, 4, 90), loss=along
+    )
     assert result.model.w.item() == 4
 
 
-@pytest.mark.parametrize(("fault", "move"), [({"name": "negate", "scale": 3}, 0), ({"name": "scale", "factor": 5}, 2)])
+@pytest.mark.parametrize(
+    ("fault", "move"), [({"name": "negate", "scale": 3}, 0), ({"name": "scale", "factor": 5}, 2)]
+)
 def test_faulty_clients_change_their_update(fault, move, train):
     config = toys.config(1, lr=1, faults=fault | {"fraction": 0.25})
-    assert train(config, model=Value, data=moving(1, 1, 1, 1), loss=along).model.w.item() == 1 + move
+    assert (
+        train(config, model=Value, data=moving(1, 1, 1, 1), loss=along).model.w.item() == 1 + move
+    )
 
 
 def test_flipped_labels_are_learnt_as_such(train):
-    result = train(toys.config(faults={"name": "flip_labels", "fraction": 1}), model=toys.mlp, data=DATA)
+    result = train(
+        toys.config(faults={"name": "flip_labels", "fraction": 1}), model=toys.mlp, data=DATA
+    )
     flipped = {id: (x, 2 - y) for id, (x, y) in CLIENTS.items()}
     assert_state(result, reference.fedavg(toys.built(toys.mlp), flipped, 3))
 
@@ -176,10 +221,18 @@ def test_flipped_labels_are_learnt_as_such(train):
 @pytest.mark.parametrize("average", [False, True])
 def test_local_sgd_keeps_each_optimizer_and_its_place_in_the_data(executor, average, train):
     algorithm = {"name": "local_sgd", "average_optimizer_state": average}
-    config = toys.config(5, algorithm=algorithm, optimizer={"name": "adam", "lr": 0.01, "eps": 1e-4}, client={"steps": 2})
+    config = toys.config(
+        5,
+        algorithm=algorithm,
+        optimizer={"name": "adam", "lr": 0.01, "eps": 1e-4},
+        client={"steps": 2},
+    )
     result = train(config, executor, *PARTIAL, model=toys.mlp, data=DATA)
     x = toys.built(toys.mlp).state_dict()
-    models, feeds = {i: toys.mlp() for i in CLIENTS}, {i: reference.endless(own) for i, own in CLIENTS.items()}
+    models, feeds = (
+        {i: toys.mlp() for i in CLIENTS},
+        {i: reference.endless(own) for i, own in CLIENTS.items()},
+    )
     optimizers = {i: torch.optim.Adam(m.parameters(), lr=0.01, eps=1e-4) for i, m in models.items()}
     for cohort in toys.cohorts(result):
         for i in cohort:
@@ -207,7 +260,9 @@ def test_personal_tensors_stay_with_their_client(executor, train):
         states = {i: s | {n: shared[n] for n in ("0.weight", "0.bias")} for i, s in states.items()}
     total = 0
     for number, (i, (x, y)) in enumerate(CLIENTS.items()):
-        torch.testing.assert_close(load_file(result.path / f"clients/{number}.safetensors"), dict(states[i]))
+        torch.testing.assert_close(
+            load_file(result.path / f"clients/{number}.safetensors"), dict(states[i])
+        )
         model.load_state_dict(states[i])
         total += nn.functional.cross_entropy(model(x), y, reduction="sum").item()
     assert result.metrics[-1]["test_loss"] == pytest.approx(total / sum(toys.SIZES), abs=1e-5)
@@ -215,7 +270,9 @@ def test_personal_tensors_stay_with_their_client(executor, train):
 
 
 def test_finetuning_scores_each_client_after_its_own_epoch(train):
-    result = train(toys.config(1), "evaluate.finetune=1", model=toys.mlp, data=DATA | {"test": CLIENTS})
+    result = train(
+        toys.config(1), "evaluate.finetune=1", model=toys.mlp, data=DATA | {"test": CLIENTS}
+    )
     assert_state(result, reference.fedavg(toys.built(toys.mlp), CLIENTS, 1))
     total, model = 0, toys.mlp()
     for x, y in CLIENTS.values():

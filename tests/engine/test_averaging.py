@@ -44,13 +44,19 @@ def test_fedavg_equals_a_plain_loop(executor, name, kind, options, clip, train):
 
 def test_any_torch_optimizer_runs_on_the_clients(train):
     data = toys.clients()
-    result = train(toys.config(optimizer={"name": "rmsprop", "eps": 1e-3}), model=toys.mlp, data=data)
+    result = train(
+        toys.config(optimizer={"name": "rmsprop", "eps": 1e-3}), model=toys.mlp, data=data
+    )
 
     def rmsprop(model):
         return torch.optim.RMSprop(model.parameters(), eps=1e-3)
 
     assert_state(result, reference.fedavg(toys.built(toys.mlp), data["train"], 3, rmsprop))
-    result = train(toys.config(optimizer={"name": "lbfgs", "lr": 0.1, "max_iter": 2}), model=toys.mlp, data=data)
+    result = train(
+        toys.config(optimizer={"name": "lbfgs", "lr": 0.1, "max_iter": 2}),
+        model=toys.mlp,
+        data=data,
+    )
     assert result.metrics[-1]["train_loss"] < result.metrics[0]["train_loss"]
 
 
@@ -75,7 +81,9 @@ def test_buffers_are_weighted_like_parameters_and_never_stepped(executor, train)
     options = {"model": lambda: Remembers(0.05), "loss": along}
     result = train(toys.config(1), executor, data=constant((1, 0.0), (3, 4.0)), **options)
     assert result.model.seen.item() == pytest.approx(3)
-    result = train(toys.config(1, outer="adam"), executor, data=constant((2, 0.01), (3, 0.01)), **options)
+    result = train(
+        toys.config(1, outer="adam"), executor, data=constant((2, 0.01), (3, 0.01)), **options
+    )
     assert result.model.seen.item() == pytest.approx(0.01)
 
 
@@ -98,7 +106,11 @@ def test_a_weight_used_twice_gets_both_gradients(executor, train):
 
 
 def test_frozen_parameters_are_stored_once_and_never_sent(train):
-    result = train(toys.config(1, algorithm="local_sgd", optimizer="adamw"), model=toys.Awkward, data=toys.clients((5, 5)))
+    result = train(
+        toys.config(1, algorithm="local_sgd", optimizer="adamw"),
+        model=toys.Awkward,
+        data=toys.clients((5, 5)),
+    )
     trained, statistics, counter = 64 + 8 + 16 + 27 + 2, 16, 8
     assert result.metrics[0]["bytes_sent"] == 2 * (4 * (trained + statistics) + counter)
     (part,) = (result.path / "checkpoints").glob("*/*.safetensors")
@@ -112,16 +124,23 @@ def test_small_clients_train_all_their_samples(executor, train):
 
 
 def test_a_cohort_of_empty_clients_changes_nothing(train):
-    result = train(toys.config(2, topology={"sample": 1}), model=toys.mlp, data=toys.clients([5] + [0] * 99))
+    result = train(
+        toys.config(2, topology={"sample": 1}), model=toys.mlp, data=toys.clients([5] + [0] * 99)
+    )
     assert [(row["clients"], row["train_loss"]) for row in result.metrics] == [(0, None)] * 2
     assert_state(result, toys.built(toys.mlp).state_dict(), 0)
 
 
 @pytest.mark.parametrize("procs", [1, 3])
 def test_accuracy_is_over_samples_and_its_spread_over_clients(procs, train):
-    test = {"a": (torch.zeros(1, 1), torch.tensor([0])), "b": (torch.zeros(32, 1), torch.ones(32).long())}
+    test = {
+        "a": (torch.zeros(1, 1), torch.tensor([0])),
+        "b": (torch.zeros(32, 1), torch.ones(32).long()),
+    }
     data = {"train": test, "test": test}
-    row = train(toys.config(1, lr=0), model=lambda: Value((0.0, 1.0)), data=data, procs=procs).metrics[0]
+    row = train(
+        toys.config(1, lr=0), model=lambda: Value((0.0, 1.0)), data=data, procs=procs
+    ).metrics[0]
     assert row["test_accuracy"] == 32 / 33
     assert row["test_loss"] == pytest.approx(math.log(1 + math.e) - 32 / 33)
     spread = [row[f"test_accuracy_{kind}"] for kind in ("mean", "worst", "p10")]
@@ -137,7 +156,13 @@ def test_a_non_finite_update_is_left_out_named_and_counted(executor, poison, wid
 
     data = toys.clients((7, 4, 9), shape=(40,))
     data["train"]["c1"][0][2, 0] = poison
-    result = train(toys.config(2), executor, "record.clients=true" if width == 8 else "seed=0", model=model, data=data)
+    result = train(
+        toys.config(2),
+        executor,
+        "record.clients=true" if width == 8 else "seed=0",
+        model=model,
+        data=data,
+    )
     assert (result.metrics[0]["clients"], result.metrics[0]["left_out"]) == (2, 1)
     assert "client c1" in capsys.readouterr().err
     if width == 8:
@@ -166,9 +191,17 @@ def test_memory_is_as_flat_after_300_rounds_as_after_30(train):
             seen.append(psutil.Process().memory_info().rss)
             return total
 
-    config = {"rounds": 300, "data": "digits", "model": "mlp", "topology": {"sample": 4}, "filters": Gauge()}
+    config = {
+        "rounds": 300,
+        "data": "digits",
+        "model": "mlp",
+        "topology": {"sample": 4},
+        "filters": Gauge(),
+    }
     train(config, "client.steps=1")
-    assert max(seen[-30:]) - max(seen[:30]) < 8e6  # One client's model for each round would be 60e6.
+    assert (
+        max(seen[-30:]) - max(seen[:30]) < 8e6
+    )  # One client's model for each round would be 60e6.
 
 
 def test_a_group_that_runs_out_of_memory_is_halved(train):
@@ -182,6 +215,8 @@ def test_a_group_that_runs_out_of_memory_is_halved(train):
             return super().forward(x)
 
     failures = []
-    result = train(toys.config(1, lr=1), "executor=sequential", model=Cramped, data=moving(3, 6, 0), loss=along)
+    result = train(
+        toys.config(1, lr=1), "executor=sequential", model=Cramped, data=moving(3, 6, 0), loss=along
+    )
     assert failures
     assert result.model.w.item() == pytest.approx(4)

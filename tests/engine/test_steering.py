@@ -18,7 +18,13 @@ both = pytest.mark.parametrize("executor", ["executor=stacked", "executor=sequen
 
 @both
 def test_the_cosine_follows_progress_within_a_round(executor, train):
-    schedule = {"name": "cosine", "warmup": 1, "start_lr": 0.2, "cooldown": {"fraction": 0.25}, "min_lr": 0.1}
+    schedule = {
+        "name": "cosine",
+        "warmup": 1,
+        "start_lr": 0.2,
+        "cooldown": {"fraction": 0.25},
+        "min_lr": 0.1,
+    }
     config = toys.config(4, lr=1, client={"steps": 2, "schedule": schedule})
     result = train(config, executor, model=Value, data=moving(1, 1), loss=along)
     falling = [0.1 + 0.45 * (1 + math.cos(math.pi * step / 4)) for step in range(4)]
@@ -28,7 +34,10 @@ def test_the_cosine_follows_progress_within_a_round(executor, train):
 
 
 def test_durations_count_passes_over_all_the_data(train):
-    client = {"schedule": {"name": "milestones", "at": [{"epochs": 1}]}, "scale_lr": {"base_batch": 5}}
+    client = {
+        "schedule": {"name": "milestones", "at": [{"epochs": 1}]},
+        "scale_lr": {"base_batch": 5},
+    }
     config = toys.config({"epochs": 2}, topology={"sample": 2}, client=client)
     result = train(config, model=toys.mlp, data=toys.clients([10] * 6))
     assert [row["epoch"] * 3 for row in result.metrics] == pytest.approx([1, 2, 3, 4, 5, 6])
@@ -41,7 +50,9 @@ def test_no_decay_spares_biases_and_norms(executor, train):
         return nn.Sequential(nn.Linear(6, 3), nn.LayerNorm(3))
 
     config = toys.config(1, optimizer={"lr": 1, "weight_decay": 0.5}, client={"no_decay": True})
-    result = train(config, executor, model=model, data=toys.clients((3, 4)), loss=lambda out, _: 0 * out.sum())
+    result = train(
+        config, executor, model=model, data=toys.clients((3, 4)), loss=lambda out, _: 0 * out.sum()
+    )
     first = toys.built(model).state_dict()
     toys.assert_state(result, first | {"0.weight": first["0.weight"] / 2})
 
@@ -68,18 +79,35 @@ def worsening():
 
 
 def test_early_stopping_counts_scheduled_evaluations_only(train, tmp_path):
-    config = toys.config(20, early_stop={"patience": 2}, evaluate={"val_every": 2, "test_every": 4}, checkpoint={"best": "val_loss"})
-    options = {"model": Value, "data": worsening(), "loss": along, "out": tmp_path / "run", "resume": True}
+    config = toys.config(
+        20,
+        early_stop={"patience": 2},
+        evaluate={"val_every": 2, "test_every": 4},
+        checkpoint={"best": "val_loss"},
+    )
+    options = {
+        "model": Value,
+        "data": worsening(),
+        "loss": along,
+        "out": tmp_path / "run",
+        "resume": True,
+    }
     assert "val_loss" in train(config, stop_after=3, **options).metrics[-1]
     result = train(config, **options)
-    assert (result.status, len(result.metrics), result.summary["stopped_early"]) == ("finished", 6, True)
+    assert (result.status, len(result.metrics), result.summary["stopped_early"]) == (
+        "finished",
+        6,
+        True,
+    )
     assert [row["round"] for row in result.metrics if "test_loss" in row] == [3, 4, 6]
     assert result.summary["best"] == result.metrics[1]
     assert load_file(result.path / "best.safetensors")["w"].item() == pytest.approx(1.2)
 
 
 def test_a_plateau_lowers_the_rate_as_torchs_scheduler_does(train):
-    config = toys.config(8, client={"schedule": {"name": "plateau", "patience": 1, "min_lr": 0.002}})
+    config = toys.config(
+        8, client={"schedule": {"name": "plateau", "patience": 1, "min_lr": 0.002}}
+    )
     result = train(config, model=Value, data=worsening(), loss=along)
     optimizer = torch.optim.SGD(Value().parameters(), lr=0.1)
     scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=1, min_lr=0.002)
@@ -102,14 +130,27 @@ def test_clients_jsonl_says_what_each_client_did(train):
     assert sum(line.pop("time_share") for line in lines) == pytest.approx(1)
     assert lines[1]["process"] == 1
     assert lines[0] == {
-        **{"round": 1, "id": "0", "samples": 1, "steps": 1, "loss": -7, "weight": 0.5, "process": 0},
-        **{"update_mean": 3.5, "update_variance": 0.25, "update_norm": 5, "left_out": None},
+        "round": 1,
+        "id": "0",
+        "samples": 1,
+        "steps": 1,
+        "loss": -7,
+        "weight": 0.5,
+        "process": 0,
+        "update_mean": 3.5,
+        "update_variance": 0.25,
+        "update_norm": 5,
+        "left_out": None,
     }
 
 
 def test_the_profile_shows_each_phase_and_writes_a_trace(train, capsys):
-    result = train(toys.config(record={"profile": True}), model=toys.mlp, data=toys.clients, quiet=False)
+    result = train(
+        toys.config(record={"profile": True}), model=toys.mlp, data=toys.clients, quiet=False
+    )
     printed = capsys.readouterr().out
-    assert all(phase in printed for phase in ("data", "local steps", "exchange", "waiting", "evaluation"))
+    assert all(
+        phase in printed for phase in ("data", "local steps", "exchange", "waiting", "evaluation")
+    )
     events = json.loads((result.path / "trace.json").read_text())["traceEvents"]
     assert any(event.get("name") == "aten::baddbmm_" for event in events)

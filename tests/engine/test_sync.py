@@ -12,7 +12,9 @@ from tests.support.toys import Value, along, assert_state
 ADAMW = {"lr": 0.01, "eps": 1e-4, "weight_decay": 0.1}
 
 
-@pytest.mark.parametrize(("executor", "procs"), [("sequential", 3), ("sequential", 1), ("stacked", 1)])
+@pytest.mark.parametrize(
+    ("executor", "procs"), [("sequential", 3), ("sequential", 1), ("stacked", 1)]
+)
 def test_sync_sgd_equals_ddp(executor, procs, train, pool):
     data = toys.clients((10, 10, 10))
 
@@ -25,7 +27,9 @@ def test_sync_sgd_equals_ddp(executor, procs, train, pool):
             return model.module.state_dict()
 
     client = {"steps": 2, "clip_norm": 0.5}
-    config = toys.config(algorithm="sync_sgd", optimizer={"name": "adamw", **ADAMW}, client=client, executor=executor)
+    config = toys.config(
+        algorithm="sync_sgd", optimizer={"name": "adamw", **ADAMW}, client=client, executor=executor
+    )
     assert_state(train(config, model=toys.Residual, data=data, procs=procs), pool.run(ddp, 3)[0])
 
 
@@ -55,7 +59,9 @@ def test_fp16_backs_off_from_an_overflow_and_then_learns(executor, algorithm, tr
     def steep(output, target):
         return 20 * nn.functional.cross_entropy(output.float(), target)
 
-    config = toys.config(4, lr=0.005, algorithm=algorithm, executor=executor, precision="fp16", client={"steps": 6})
+    config = toys.config(
+        4, lr=0.005, algorithm=algorithm, executor=executor, precision="fp16", client={"steps": 6}
+    )
     result = train(config, model=toys.mlp, data=toys.clients(), loss=steep)
     assert all(tensor.isfinite().all() for tensor in toys.weights(result).values())
     assert result.metrics[-1]["test_loss"] < result.metrics[0]["test_loss"]

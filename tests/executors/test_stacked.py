@@ -99,7 +99,10 @@ UNSTACKABLE = {
 def test_a_stack_equals_the_sequential_executor(case, train, capsys):
     model, data = STACKABLE[case]
     config = toys.config(2, lr=0.03, client={"shuffle": True, "epochs": 2}, model=model)
-    runs = [train(config, f"executor={name}", data=toys.clients((13, 4, 22, 9, 7), **data)) for name in ("stacked", "sequential")]
+    runs = [
+        train(config, f"executor={name}", data=toys.clients((13, 4, 22, 9, 7), **data))
+        for name in ("stacked", "sequential")
+    ]
     assert "one at a time" not in capsys.readouterr().err
     assert_same_run(*runs, 3e-5)
 
@@ -116,7 +119,9 @@ def test_a_model_that_cannot_be_stacked_runs_sequentially_and_says_why(case, tra
 
 
 def test_a_large_model_is_left_to_the_sequential_executor(train):
-    result = train(toys.config(1, model={"name": "mlp", "hidden": [2100, 2100]}), data=toys.clients((2, 2)))
+    result = train(
+        toys.config(1, model={"name": "mlp", "hidden": [2100, 2100]}), data=toys.clients((2, 2))
+    )
     assert result.summary["executor"] == "sequential"
 
 
@@ -127,7 +132,9 @@ def test_clients_with_the_same_data_draw_different_dropout_masks(executor, train
 
     same = {"train": dict.fromkeys("ab", toys.clients()["train"]["c0"])}
     distances = [
-        train(toys.config(1, topology="isolated", executor=executor), model=build, data=same).metrics[0]["consensus_distance"]
+        train(
+            toys.config(1, topology="isolated", executor=executor), model=build, data=same
+        ).metrics[0]["consensus_distance"]
         for build in (model, toys.mlp)
     ]
     assert distances[0] > 1e-4 > 1e-12 > distances[1]
@@ -148,43 +155,78 @@ def test_dict_batches_and_a_model_with_its_own_loss_train(executor, train):
         return [{"features": x, "labels": y, "note": "text"} for x, y in zip(*pair, strict=True)]
 
     data = toys.clients()
-    as_dicts = {"train": {id: items(own) for id, own in data["train"].items()}, "test": items(data["test"])}
+    as_dicts = {
+        "train": {id: items(own) for id, own in data["train"].items()},
+        "test": items(data["test"]),
+    }
     config = toys.config(executor=executor)
-    ours, plain = train(config, model=Scored, data=as_dicts), train(config, model=toys.mlp, data=data)
+    ours, plain = (
+        train(config, model=Scored, data=as_dicts),
+        train(config, model=toys.mlp, data=data),
+    )
     torch.testing.assert_close(toys.untimed(ours), toys.untimed(plain), rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize(
     ("loss", "shape"),
-    [("mse", (3,)), ("bce", (3,)), ({"label_smoothing": 0.2}, ()), (nn.L1Loss(), (3,)), (nn.CrossEntropyLoss(torch.tensor([1.0, 5, 2])), ())],
+    [
+        ("mse", (3,)),
+        ("bce", (3,)),
+        ({"label_smoothing": 0.2}, ()),
+        (nn.L1Loss(), (3,)),
+        (nn.CrossEntropyLoss(torch.tensor([1.0, 5, 2])), ()),
+    ],
 )
 def test_every_loss_stacks_on_unequal_clients(loss, shape, train):
     def data():
         clients = toys.clients()["train"]
-        return {"train": {id: (x, functional.one_hot(y, 3).float() if shape else y) for id, (x, y) in clients.items()}}
+        return {
+            "train": {
+                id: (x, functional.one_hot(y, 3).float() if shape else y)
+                for id, (x, y) in clients.items()
+            }
+        }
 
-    runs = [train(toys.config(loss=loss, executor=name), model=toys.mlp, data=data) for name in ("stacked", "sequential")]
+    runs = [
+        train(toys.config(loss=loss, executor=name), model=toys.mlp, data=data)
+        for name in ("stacked", "sequential")
+    ]
     assert_same_run(*runs, 1e-5)
 
 
-@pytest.mark.parametrize(("image", "weight"), [((1, 28, 28), (6, 1, 5, 5)), ((11, 8, 11), (21, 11, 3, 2))])
+@pytest.mark.parametrize(
+    ("image", "weight"), [((1, 28, 28), (6, 1, 5, 5)), ((11, 8, 11), (21, 11, 3, 2))]
+)
 def test_the_pooled_convolution_equals_torchs(image, weight):
     if (kernel := kernel_for(image, weight, relu=True)) is None:
         pytest.skip("needs a C compiler and AVX2")
     torch.manual_seed(0)
-    x, w, b = (torch.randn(3, *shape, requires_grad=True) for shape in ((5, *image), weight, weight[:1]))
+    x, w, b = (
+        torch.randn(3, *shape, requires_grad=True) for shape in ((5, *image), weight, weight[:1])
+    )
     ours = PooledConv.apply(x.permute(0, 1, 3, 4, 2), w, b, kernel).permute(0, 1, 4, 2, 3)
-    truth = torch.stack([functional.max_pool2d(functional.conv2d(*own).relu(), 2) for own in zip(x, w, b, strict=True)])
+    truth = torch.stack(
+        [
+            functional.max_pool2d(functional.conv2d(*own).relu(), 2)
+            for own in zip(x, w, b, strict=True)
+        ]
+    )
     slope = torch.randn_like(truth)
     found, expected = ((y, *torch.autograd.grad(y, (x, w, b), slope)) for y in (ours, truth))
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     poisoned = x.detach().permute(0, 1, 3, 4, 2).clone()
     poisoned[1, 0, 1, 1] = torch.nan
-    assert PooledConv.apply(poisoned, w, b, kernel).isnan().flatten(1).any(1).tolist() == [False, True, False]
+    assert PooledConv.apply(poisoned, w, b, kernel).isnan().flatten(1).any(1).tolist() == [
+        False,
+        True,
+        False,
+    ]
 
 
 def test_without_a_compiler_torchs_kernels_give_the_same_run(train, monkeypatch, tmp_path):
-    config = toys.config(1, executor="stacked", model=layers(lambda: nn.Conv2d(2, 7, 2), lambda: nn.MaxPool2d(2)))
+    config = toys.config(
+        1, executor="stacked", model=layers(lambda: nn.Conv2d(2, 7, 2), lambda: nn.MaxPool2d(2))
+    )
     monkeypatch.setenv("CC", str(tmp_path / "absent"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     stacked = train(config, data=toys.clients(**IMAGE))

@@ -20,7 +20,9 @@ def test_the_audit_finds_the_tokens_and_the_log_ratio(train):
     for x, y in texts()["train"].values():
         after = language_model()
         after.load_state_dict(reference.trained(model, (x[0], y[0]))[0])  # The rows are alike.
-        ratios.append((after(x).log_softmax(2) - model(x).log_softmax(2)).gather(2, y[..., None]).max().item())
+        ratios.append(
+            (after(x).log_softmax(2) - model(x).log_softmax(2)).gather(2, y[..., None]).max().item()
+        )
     row = result.metrics[0]
     assert (row["leaked_tokens"], row["leaked_rare"]) == (1, (0 + 0.5) / 2)
     assert row["practical_epsilon"] == pytest.approx(sum(ratios) / 2, abs=1e-5)

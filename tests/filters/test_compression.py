@@ -2,17 +2,18 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch import nn
 
 from covey.config.filters import Quantize
 from covey.filters.compression import Compress
-from tests.support import reference, toys
+from tests.support import toys
 from tests.support.toys import Value, along, moving
 
 
 def run(train, compression, move, rounds=1):
     config = toys.config(rounds, lr=1, compression=compression)
-    return train(config, model=lambda: Value([0.0] * len(move)), data=moving(move, move), loss=along)
+    return train(
+        config, model=lambda: Value([0.0] * len(move)), data=moving(move, move), loss=along
+    )
 
 
 def test_top_k_sends_the_largest_values_and_their_places(train):
@@ -40,5 +41,3 @@ def test_quantizing_uses_few_levels_and_beats_plain_rounding(bits, size, seed):
     step = (values.max() - values.min()) / (2**bits - 1)
     assert len(sent.unique()) <= 2**bits
     assert (sent - values).norm() <= min(values.norm(), step / 2 * size**0.5) + 1e-5
-
-

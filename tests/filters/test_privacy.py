@@ -17,11 +17,19 @@ SIZE = 40_000
 def still(train, privacy, clients=6, rounds=1, procs=1, **keys):
     """A run in which no client moves, so that the model is the noise."""
     config = toys.config(rounds, privacy=privacy, record={"clients": True}, **keys)
-    return train(config, model=lambda: Value([0.0] * SIZE), data=moving(*[0] * clients), loss=along, procs=procs)
+    return train(
+        config,
+        model=lambda: Value([0.0] * SIZE),
+        data=moving(*[0] * clients),
+        loss=along,
+        procs=procs,
+    )
 
 
 @pytest.mark.parametrize("procs", [1, 3])
-@pytest.mark.parametrize(("name", "deviation"), [("central", 2 * 0.5 / 6), ("local", 2 * 0.5 / math.sqrt(6))])
+@pytest.mark.parametrize(
+    ("name", "deviation"), [("central", 2 * 0.5 / 6), ("local", 2 * 0.5 / math.sqrt(6))]
+)
 def test_the_noise_has_the_stated_deviation(name, deviation, procs, train):
     noise = still(train, {"name": name, "clip": 0.5, "noise_multiplier": 2}, procs=procs).model.w
     assert noise.std().item() == pytest.approx(deviation, rel=0.02)
@@ -37,7 +45,9 @@ def test_a_round_that_draws_nobody_still_adds_noise_and_costs_epsilon(train):
     assert spent == sorted(set(spent))
 
 
-@pytest.mark.parametrize(("move", "clipped"), [((0, 0), [0, 0]), ((3, 4), [0.6, 0.8]), ((0.3, 0.4), [0.3, 0.4])])
+@pytest.mark.parametrize(
+    ("move", "clipped"), [((0, 0), [0, 0]), ((3, 4), [0.6, 0.8]), ((0.3, 0.4), [0.3, 0.4])]
+)
 def test_clipping(move, clipped, train):
     config = toys.config(1, lr=1, privacy={"name": "central", "clip": 1, "noise_multiplier": 0})
     result = train(config, model=lambda: Value((0.0, 0.0)), data=moving(move, move), loss=along)
@@ -49,12 +59,18 @@ def test_updates_kept_as_factors_are_clipped_and_summed_without_weights(train):
         return nn.Sequential(nn.Linear(100, 100), nn.Tanh(), nn.Linear(100, 3))
 
     data = toys.clients(shape=(100,))
-    config = toys.config(1, privacy={"name": "central", "clip": 0.2, "noise_multiplier": 0}, executor="stacked")
+    config = toys.config(
+        1, privacy={"name": "central", "clip": 0.2, "noise_multiplier": 0}, executor="stacked"
+    )
     model = toys.built(build)
     x = reference.flat(model.state_dict())
-    deltas = [reference.flat(reference.trained(model, own)[0]) - x for own in data["train"].values()]
+    deltas = [
+        reference.flat(reference.trained(model, own)[0]) - x for own in data["train"].values()
+    ]
     expected = x + sum(delta * min(1, 0.2 / delta.norm()) for delta in deltas) / 5
-    toys.assert_state(train(config, model=build, data=data), reference.load_flat(model, expected).state_dict())
+    toys.assert_state(
+        train(config, model=build, data=data), reference.load_flat(model, expected).state_dict()
+    )
 
 
 @pytest.mark.parametrize("given", [{"noise_multiplier": 1.3}, {"epsilon": 2.5}])
@@ -71,17 +87,23 @@ def test_central_epsilon_agrees_with_opacus_for_the_sampling_that_ran(given, tra
 
 @pytest.mark.parametrize("epsilon", [0.5, 8, 50])
 def test_local_noise_is_calibrated_for_the_client_that_takes_part_most(epsilon, train):
-    result = still(train, {"name": "local", "clip": 1, "epsilon": epsilon}, rounds=6, topology={"sample": 2})
+    result = still(
+        train, {"name": "local", "clip": 1, "epsilon": epsilon}, rounds=6, topology={"sample": 2}
+    )
     ids = [id for cohort in toys.cohorts(result) for id in cohort]
     ratio = 2 * math.sqrt(max(map(ids.count, ids))) / result.summary["noise_multiplier"]
     # Balle and Wang 2018, Theorem 8.
-    delta = norm.cdf(ratio / 2 - epsilon / ratio) - math.exp(epsilon) * norm.cdf(-ratio / 2 - epsilon / ratio)
+    delta = norm.cdf(ratio / 2 - epsilon / ratio) - math.exp(epsilon) * norm.cdf(
+        -ratio / 2 - epsilon / ratio
+    )
     assert delta == pytest.approx(1e-5, rel=1e-3)
     assert result.metrics[-1]["epsilon"] == pytest.approx(epsilon)
 
 
 def test_batchnorm_statistics_are_refused_unless_they_stay_with_the_client(train):
-    config = toys.config(1, privacy={"name": "central", "clip": 1, "noise_multiplier": 1}, client={"drop_last": True})
+    config = toys.config(
+        1, privacy={"name": "central", "clip": 1, "noise_multiplier": 1}, client={"drop_last": True}
+    )
     with pytest.raises(covey.ConfigError, match=r"norm\.running_mean"):
         train(config, model=toys.Awkward, data=toys.clients)
     result = train(config, "personalize=norm", model=toys.Awkward, data=toys.clients)

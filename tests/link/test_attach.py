@@ -40,7 +40,9 @@ def loop(build, data, mesh=None, pause_at=None, **options):
 
 def configured(algorithm="local_sgd", steps=2, clip_norm=None, **keys):
     client = {"steps": steps, "clip_norm": clip_norm}
-    return toys.config(6 // steps, optimizer={"name": "adamw", **ADAMW}, algorithm=algorithm, client=client, **keys)
+    return toys.config(
+        6 // steps, optimizer={"name": "adamw", **ADAMW}, algorithm=algorithm, client=client, **keys
+    )
 
 
 @pytest.mark.parametrize(
@@ -48,7 +50,10 @@ def configured(algorithm="local_sgd", steps=2, clip_norm=None, **keys):
     [
         (toys.Awkward, {"algorithm": "sync_sgd", "clip_norm": 0.5}),
         (toys.Awkward, {"steps": 2, "outer": NESTEROV}),
-        (toys.mlp, {"steps": 3, "algorithm": {"name": "local_sgd", "average_optimizer_state": True}}),
+        (
+            toys.mlp,
+            {"steps": 3, "algorithm": {"name": "local_sgd", "average_optimizer_state": True}},
+        ),
         (toys.Residual, {"algorithm": "sync_sgd", "subnetworks": BLOCKS, "clip_norm": 0.5}),
         (toys.Residual, {"algorithm": "sync_sgd", "subnetworks": BLOCKS | {"masking": "backward"}}),
         (toys.Residual, {"steps": 2, "outer": "adam", "subnetworks": BLOCKS}),
@@ -93,14 +98,19 @@ def test_no_sync_accumulates_and_the_next_backward_mixes(pool):
     assert pool.run(task, 2) == [[1, 4], [3, 4]]
 
 
-@pytest.mark.parametrize("options", [{"steps": 2}, {"algorithm": "sync_sgd", "subnetworks": BLOCKS}])
+@pytest.mark.parametrize(
+    "options", [{"steps": 2}, {"algorithm": "sync_sgd", "subnetworks": BLOCKS}]
+)
 def test_an_overflow_on_one_client_leaves_all_in_step(options, pool):
     def task():
         with covey.connect(device="cpu") as world:
             model, scaler = toys.Residual(), torch.amp.GradScaler("cpu")
             optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
             link = covey.attach(model, optimizer, world, scaler=scaler, **options)
-            before, (x, y) = copy.deepcopy(link.full_state_dict()), toys.clients()["train"][f"c{world.rank}"]
+            before, (x, y) = (
+                copy.deepcopy(link.full_state_dict()),
+                toys.clients()["train"][f"c{world.rank}"],
+            )
             for step in range(2):
                 optimizer.zero_grad()
                 blown = torch.inf if step == world.rank == 0 else 1

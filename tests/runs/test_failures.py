@@ -13,7 +13,14 @@ from tests.dist.test_launchers import TORCHRUN
 from tests.support.places import COVEY, DIGITS, await_round, call, rounds_done, start
 from tests.support.toys import assert_same_run
 
-KEYS = ["rounds=60", "device=cpu", "checkpoint.every=1", "algorithm=scaffold", "outer.momentum=0.5", "client.epochs=1"]
+KEYS = [
+    "rounds=60",
+    "device=cpu",
+    "checkpoint.every=1",
+    "algorithm=scaffold",
+    "outer.momentum=0.5",
+    "client.epochs=1",
+]
 FAULTY = """
 import os, pathlib, time
 import covey
@@ -79,9 +86,19 @@ def test_a_second_ctrl_c_stops_at_once(tmp_path):
     assert run.returncode == 130
 
 
-@pytest.mark.parametrize(("action", "cause"), [("raise", "the first cause"), ("kill", "Rank 1 died")])
+@pytest.mark.parametrize(
+    ("action", "cause"), [("raise", "the first cause"), ("kill", "Rank 1 died")]
+)
 def test_a_busy_rank_ends_with_the_cause_of_the_one_that_failed(action, cause, tmp_path):
-    command = [*COVEY, "run", DIGITS, faulty(tmp_path, action), "device=cpu", "--out", tmp_path / "run"]
+    command = [
+        *COVEY,
+        "run",
+        DIGITS,
+        faulty(tmp_path, action),
+        "device=cpu",
+        "--out",
+        tmp_path / "run",
+    ]
     env = {"WORLD_SIZE": "2", "COVEY_RENDEZVOUS_FILE": str(tmp_path / "store"), "BUSY": "1"}
     ranks = [start(*command, env=env | {"RANK": str(rank)}) for rank in range(2)]
     ranks[1].communicate(timeout=150)
@@ -92,7 +109,16 @@ def test_a_busy_rank_ends_with_the_cause_of_the_one_that_failed(action, cause, t
 
 
 def test_torchrun_restarts_from_the_checkpoint(unbroken, tmp_path):
-    command = [*TORCHRUN, "--max-restarts=1", "-m", "covey", "run", DIGITS, *KEYS, faulty(tmp_path, "kill")]
+    command = [
+        *TORCHRUN,
+        "--max-restarts=1",
+        "-m",
+        "covey",
+        "run",
+        DIGITS,
+        *KEYS,
+        faulty(tmp_path, "kill"),
+    ]
     done = call(*command, "--resume", "--out", tmp_path / "run")
     assert done.returncode == 0, done.stderr
     assert "Resuming after round 2" in done.stdout

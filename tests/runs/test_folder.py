@@ -18,8 +18,15 @@ from tests.support.toys import assert_same_run
 @pytest.fixture
 def again(train, tmp_path):
     def run(*overrides, **options):
-        options = {"model": toys.mlp, "data": toys.clients, "out": tmp_path / "run", "resume": True} | options
-        return train(toys.config(6, checkpoint={"every": 1}, outer={"momentum": 0.5}), *overrides, **options)
+        options = {
+            "model": toys.mlp,
+            "data": toys.clients,
+            "out": tmp_path / "run",
+            "resume": True,
+        } | options
+        return train(
+            toys.config(6, checkpoint={"every": 1}, outer={"momentum": 0.5}), *overrides, **options
+        )
 
     return run
 
@@ -31,7 +38,10 @@ def contents(folder):
 def test_the_folder_has_what_the_interface_lists(train):
     result = train(toys.config(client={"drop_last": True}), model=toys.Awkward, data=toys.clients)
     config = yaml.safe_load((result.path / "config.yaml").read_text())
-    assert (config["model"]["name"], config["client"]["accumulate"]) == ("tests.support.toys:Awkward", 1)
+    assert (config["model"]["name"], config["client"]["accumulate"]) == (
+        "tests.support.toys:Awkward",
+        1,
+    )
     summary = json.loads((result.path / "summary.json").read_text())
     assert [summary[key] for key in ("format", "rounds", "clients", "processes")] == [1, 3, 5, 1]
     assert summary["last"] == result.metrics[-1]
@@ -70,7 +80,7 @@ def test_a_resume_may_raise_rounds_and_keeps_two_checkpoints(again, tmp_path):
     ],
 )
 def test_a_resume_that_would_mean_another_run_is_refused(first, then, named, again):
-    before = contents((path := again(first, stop_after=2).path))
+    before = contents(path := again(first, stop_after=2).path)
     with pytest.raises(covey.ConfigError, match=named):
         again(first, *then)
     assert contents(path) == before
@@ -108,7 +118,13 @@ def test_a_full_disk_is_a_clear_error_and_costs_no_checkpoint(again, pool, tmp_p
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, before[1]))
         try:
-            covey.run(tmp_path / "run/config.yaml", data=toys.clients, out=tmp_path / "run", resume=True, **options)
+            covey.run(
+                tmp_path / "run/config.yaml",
+                data=toys.clients,
+                out=tmp_path / "run",
+                resume=True,
+                **options,
+            )
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, before)
 

@@ -46,13 +46,24 @@ def holds(held, name):
 class TestAgainstDenseMasks:
     def test_sync_sgd(self, masking, procs, executor, train):
         options = {"lr": 0.01, "eps": 1e-4, "weight_decay": 0.5}
-        config = toys.config(4, optimizer={"name": "adamw", **options}, algorithm="sync_sgd", client={"clip_norm": 0.4})
+        config = toys.config(
+            4,
+            optimizer={"name": "adamw", **options},
+            algorithm="sync_sgd",
+            client={"clip_norm": 0.4},
+        )
         config |= {"subnetworks": blocks(held=HELD, masking=masking), "executor": executor}
         result = train(config, model=Residual, data=DATA, procs=procs)
-        model, feeds = toys.built(Residual), [reference.endless(own) for own in DATA["train"].values()]
+        model, feeds = (
+            toys.built(Residual),
+            [reference.endless(own) for own in DATA["train"].values()],
+        )
         optimizer = torch.optim.AdamW(model.parameters(), **options)
         for _ in range(4):
-            found = [masked_gradients(model, next(feed), held, masking) for feed, held in zip(feeds, HELD, strict=True)]
+            found = [
+                masked_gradients(model, next(feed), held, masking)
+                for feed, held in zip(feeds, HELD, strict=True)
+            ]
             for name, parameter in model.named_parameters():
                 own = [gradients[name] for gradients in found if name in gradients]
                 parameter.grad = sum(own) / len(own) if own else None
@@ -75,7 +86,11 @@ class TestAgainstDenseMasks:
                         local.get_parameter(name).data -= 0.1 * gradient
                 for name in filter(lambda name, held=held: holds(held, name), sums):
                     sums[name].append((len(own[1]), local.state_dict()[name]))
-            means = {n: sum(w * v for w, v in each) / sum(w for w, _ in each) for n, each in sums.items() if each}
+            means = {
+                n: sum(w * v for w, v in each) / sum(w for w, _ in each)
+                for n, each in sums.items()
+                if each
+            }
             model.load_state_dict(means, strict=False)
         assert_state(result, model.state_dict())
         assert result.metrics[0]["bytes_sent"] == 4 * (4 * 83 + 8 * 144)
@@ -104,7 +119,9 @@ def test_a_block_that_is_not_held_has_no_moments_and_no_memory(train, tmp_path):
     def model():
         def note(module, _):
             if module.training and torch.is_grad_enabled():
-                sizes = [layer.inner[0].weight.untyped_storage().nbytes() for layer in module.layers]
+                sizes = [
+                    layer.inner[0].weight.untyped_storage().nbytes() for layer in module.layers
+                ]
                 (tmp_path / str(torch.distributed.get_rank())).write_text(json.dumps(sizes))
 
         built = Residual()
@@ -113,30 +130,52 @@ def test_a_block_that_is_not_held_has_no_moments_and_no_memory(train, tmp_path):
 
     config = toys.config(2, algorithm="local_sgd", optimizer="adamw", subnetworks=blocks(held=HELD))
     result = train(config, model=model, data=DATA, procs=4)
-    keys = [key for part in result.path.glob("checkpoints/*/*.safetensors") for key in load_file(part)]
+    keys = [
+        key for part in result.path.glob("checkpoints/*/*.safetensors") for key in load_file(part)
+    ]
     for rank in (1, 2, 3):
         sizes = json.loads((tmp_path / str(rank)).read_text())
         assert [number for number, size in enumerate(sizes) if size > 4] == HELD[rank]
-        assert {int(key.split(".")[1]) for key in keys if key.startswith(f"client/{rank}/optimizer/exp_avg/layers")} == set(HELD[rank])
+        assert {
+            int(key.split(".")[1])
+            for key in keys
+            if key.startswith(f"client/{rank}/optimizer/exp_avg/layers")
+        } == set(HELD[rank])
 
 
 def test_a_reshuffle_moves_the_moments_with_the_blocks(train):
     config = toys.config(4, algorithm="local_sgd", optimizer="adam", client={"steps": 2})
-    result = train(config | {"subnetworks": blocks(keep=0.6, reshuffle_every=1)}, model=Residual, data=DATA, procs=2)
-    saved = {k: v for part in result.path.glob("checkpoints/*4/*.safetensors") for k, v in load_file(part).items()}
+    result = train(
+        config | {"subnetworks": blocks(keep=0.6, reshuffle_every=1)},
+        model=Residual,
+        data=DATA,
+        procs=2,
+    )
+    saved = {
+        k: v
+        for part in result.path.glob("checkpoints/*4/*.safetensors")
+        for k, v in load_file(part).items()
+    }
     steps = [value.item() for key, value in saved.items() if "/step/layers" in key]
     assert steps == [8] * (4 * 3 * 4)  # Four clients, three blocks each, four tensors.
 
 
 def test_rescale_is_scored_saved_and_applied(train):
-    result = train(toys.config(1, subnetworks=blocks(held=HELD, rescale=True)), model=Residual, data=DATA, procs=2)
+    result = train(
+        toys.config(1, subnetworks=blocks(held=HELD, rescale=True)),
+        model=Residual,
+        data=DATA,
+        procs=2,
+    )
     model, (x, y) = Residual(), DATA["test"]
     model.load_state_dict(toys.weights(result))
     h = model.first(x)
     for scale, layer in zip((0.5, 0.75, 0.5, 0.25, 0), model.layers, strict=True):
         h = h + scale * (layer(h) - h)
     torch.testing.assert_close(covey.load(result.path, model=Residual).model(x), model.head(h))
-    assert result.metrics[0]["test_loss"] == pytest.approx(functional.cross_entropy(model.head(h), y).item())
+    assert result.metrics[0]["test_loss"] == pytest.approx(
+        functional.cross_entropy(model.head(h), y).item()
+    )
 
 
 def test_blocks_may_take_more_arguments_and_return_tuples(train):
@@ -157,7 +196,9 @@ def test_blocks_may_take_more_arguments_and_return_tuples(train):
             return self.head(x + bias)
 
     config = toys.config(subnetworks=blocks(keep=0.6))
-    assert_same_run(train(config, model=Model, data=DATA), train(config, model=Residual, data=DATA), 1e-6)
+    assert_same_run(
+        train(config, model=Model, data=DATA), train(config, model=Residual, data=DATA), 1e-6
+    )
 
 
 @pytest.mark.parametrize(
@@ -170,9 +211,17 @@ def test_blocks_may_take_more_arguments_and_return_tuples(train):
 )
 def test_a_builtin_made_piece_by_piece_starts_as_a_whole_one(model, data, train):
     config, data = toys.config(1, lr=0, model=model), toys.clients((4, 4, 4), **data)
-    whole, pieces = train(config, data=data), train(config, "subnetworks.holders=1", data=data, procs=3)
-    torch.testing.assert_close(dict(pieces.model.named_parameters()), dict(whole.model.named_parameters()), rtol=0, atol=0)
-    assert train(config, "subnetworks={name: width, keep: 0.5}", data=data).metrics[0]["bytes_sent"] < whole.metrics[0]["bytes_sent"]
+    whole, pieces = (
+        train(config, data=data),
+        train(config, "subnetworks.holders=1", data=data, procs=3),
+    )
+    torch.testing.assert_close(
+        dict(pieces.model.named_parameters()), dict(whole.model.named_parameters()), rtol=0, atol=0
+    )
+    assert (
+        train(config, "subnetworks={name: width, keep: 0.5}", data=data).metrics[0]["bytes_sent"]
+        < whole.metrics[0]["bytes_sent"]
+    )
 
 
 def test_with_init_from_the_parameters_are_never_all_made(train, tmp_path):
@@ -182,29 +231,55 @@ def test_with_init_from_the_parameters_are_never_all_made(train, tmp_path):
         return built
 
     save_model(start := toys.built(Residual, seed=5), tmp_path / "start.safetensors")
-    config = toys.config(1, lr=0, subnetworks=blocks(keep=0.6), model={"name": model, "init_from": tmp_path / "start.safetensors"})
-    torch.testing.assert_close(toys.weights(train(config, data=DATA, procs=2)), dict(start.state_dict()))
+    config = toys.config(
+        1,
+        lr=0,
+        subnetworks=blocks(keep=0.6),
+        model={"name": model, "init_from": tmp_path / "start.safetensors"},
+    )
+    torch.testing.assert_close(
+        toys.weights(train(config, data=DATA, procs=2)), dict(start.state_dict())
+    )
 
 
-@pytest.mark.parametrize(("masking", "spared"), [("forward", 1), ("backward", 1 / 3), ("backward_skip", 2 / 3)])
+@pytest.mark.parametrize(
+    ("masking", "spared"), [("forward", 1), ("backward", 1 / 3), ("backward_skip", 2 / 3)]
+)
 def test_equal_flops_stretches_the_run(masking, spared, train):
-    config = toys.config(20, subnetworks=blocks(keep=0.6, masking=masking, equal_flops=True), evaluate={"every": 99})
+    config = toys.config(
+        20, subnetworks=blocks(keep=0.6, masking=masking, equal_flops=True), evaluate={"every": 99}
+    )
     full = 48 + 5 * 128 + 24
     result = train(config, "client.steps=1", model=Residual, data=DATA)
     assert len(result.metrics) == round(20 * full / (full - spared * 2 * 128))
 
 
 def test_the_diagnostic_compares_with_the_full_models_gradient(train):
-    config = toys.config(1, algorithm="sync_sgd", subnetworks=blocks(held=HELD, diagnose={"at": 1, "save": True}))
+    config = toys.config(
+        1, algorithm="sync_sgd", subnetworks=blocks(held=HELD, diagnose={"at": 1, "save": True})
+    )
     result = train(config, model=Residual, data=DATA, procs=2)
-    model, first = toys.built(Residual), [reference.batches(own)[0] for own in DATA["train"].values()]
+    model, first = (
+        toys.built(Residual),
+        [reference.batches(own)[0] for own in DATA["train"].values()],
+    )
 
     def block_one(clients, helds):
-        found = [masked_gradients(model, first[c], held, "forward") for c, held in zip(clients, helds, strict=True)]
-        return sum(reference.flat({n: g for n, g in own.items() if "layers.1" in n}) for own in found) / len(found)
+        found = [
+            masked_gradients(model, first[c], held, "forward")
+            for c, held in zip(clients, helds, strict=True)
+        ]
+        return sum(
+            reference.flat({n: g for n, g in own.items() if "layers.1" in n}) for own in found
+        ) / len(found)
 
-    mixed, full = block_one([0, 1, 3], [HELD[c] for c in (0, 1, 3)]), block_one(range(4), [range(5)] * 4)
-    assert result.metrics[0]["cosine/layers.1"] == pytest.approx(torch.cosine_similarity(mixed, full, 0).item(), abs=1e-5)
+    mixed, full = (
+        block_one([0, 1, 3], [HELD[c] for c in (0, 1, 3)]),
+        block_one(range(4), [range(5)] * 4),
+    )
+    assert result.metrics[0]["cosine/layers.1"] == pytest.approx(
+        torch.cosine_similarity(mixed, full, 0).item(), abs=1e-5
+    )
     saved = load_file(result.path / "gradients/round-1.safetensors")
     torch.testing.assert_close(saved["full/layers.1.inner.0.weight"].flatten(), full[:64])
 
@@ -226,7 +301,12 @@ def test_a_list_for_keep_gives_clients_different_capacities():
 
 @pytest.mark.parametrize(
     ("keys", "cause"),
-    [({"keep": 0.4}, "holder"), ({"holders": 5}, "holders is 5"), ({"held": [[0]]}, "1 rows for 4"), ({"keep": 1, "modules": "blocks.*"}, r"layers\.\*")],
+    [
+        ({"keep": 0.4}, "holder"),
+        ({"holders": 5}, "holders is 5"),
+        ({"held": [[0]]}, "1 rows for 4"),
+        ({"keep": 1, "modules": "blocks.*"}, r"layers\.\*"),
+    ],
 )
 def test_an_impossible_deal_is_refused(keys, cause, train):
     with pytest.raises(covey.ConfigError, match=cause):
@@ -237,7 +317,9 @@ def test_an_impossible_deal_is_refused(keys, cause, train):
 @pytest.mark.parametrize("executor", ["stacked", "sequential"])
 def test_width_equals_training_with_masked_units(rolling, executor, train):
     keep = [0.25, 0.5, 0.25, 0.75]
-    config = toys.config(4, subnetworks={"name": "width", "keep": keep, "rolling": rolling}, executor=executor)
+    config = toys.config(
+        4, subnetworks={"name": "width", "keep": keep, "rolling": rolling}, executor=executor
+    )
     result = train(config, model=toys.mlp, data=DATA)
     model = toys.built(toys.mlp)
     for round in range(4):
@@ -249,6 +331,8 @@ def test_width_equals_training_with_masked_units(rolling, executor, train):
             for name, held in zip(x, (mask[:, None], mask, mask[None], torch.ones(1)), strict=True):
                 totals[name] = totals.get(name, 0) + len(own[1]) * (y[name] - x[name])
                 weights[name] = weights.get(name, 0) + len(own[1]) * held
-        model.load_state_dict({name: x[name] + totals[name] / weights[name].clamp(min=1) for name in x})
+        model.load_state_dict(
+            {name: x[name] + totals[name] / weights[name].clamp(min=1) for name in x}
+        )
     assert_state(result, model.state_dict())
     assert result.metrics[0]["bytes_sent"] == 4 * (10 * (2 + 4 + 2 + 6) + 4 * 3)

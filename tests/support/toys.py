@@ -90,7 +90,11 @@ def along(output, target):
 def config(rounds=3, lr=0.1, optimizer=None, **keys):
     """Batches of 5 in the data's order, which a plain loop can repeat."""
     client = {"optimizer": optimizer or {"lr": lr}, "batch_size": 5, "shuffle": False}
-    return {"rounds": rounds, "evaluate": {"every": 1}} | keys | {"client": client | keys.get("client", {})}
+    return (
+        {"rounds": rounds, "evaluate": {"every": 1}}
+        | keys
+        | {"client": client | keys.get("client", {})}
+    )
 
 
 def built(model, seed=0):

@@ -46,22 +46,35 @@ def metropolis(network):
 @pytest.mark.parametrize("procs", [1, 2, 3])
 def test_a_run_equals_the_dense_product(name, executor, procs, train):
     topology, of_round = GRAPHS[name]
-    config = toys.config(topology=topology, executor=executor, outer={"lr": 0.8, "momentum": 0.5}, record={"client_models": True})
+    config = toys.config(
+        topology=topology,
+        executor=executor,
+        outer={"lr": 0.8, "momentum": 0.5},
+        record={"client_models": True},
+    )
     result = train(config, model=toys.mlp, data=DATA, procs=procs)
     model = toys.built(toys.mlp)
     x, velocity = flat(model.state_dict()).repeat(5, 1), 0
     for round, row in enumerate(result.metrics, 1):
         pairs = zip(x, DATA["train"].values(), strict=True)
-        y = torch.stack([flat(reference.trained(load_flat(model, own), data)[0]) for own, data in pairs])
+        y = torch.stack(
+            [flat(reference.trained(load_flat(model, own), data)[0]) for own, data in pairs]
+        )
         velocity = 0.5 * velocity + y - x
         x = metropolis(of_round(round)) @ (x + 0.8 * velocity)
-        assert row["consensus_distance"] == pytest.approx((x - x.mean(0)).square().sum(1).mean().item(), abs=1e-5)
+        assert row["consensus_distance"] == pytest.approx(
+            (x - x.mean(0)).square().sum(1).mean().item(), abs=1e-5
+        )
         assert row["bytes_sent"] == 2 * len(of_round(round).edges) * 83 * 4
     toys.assert_state(result, load_flat(model, x.mean(0)).state_dict())
-    torch.testing.assert_close(load_file(result.path / "clients/3.safetensors"), dict(load_flat(model, x[3]).state_dict()))
+    torch.testing.assert_close(
+        load_file(result.path / "clients/3.safetensors"), dict(load_flat(model, x[3]).state_dict())
+    )
 
 
-@pytest.mark.parametrize("topology", ["ring", "complete", "torus", "exponential", "one_peer_exponential", "isolated"])
+@pytest.mark.parametrize(
+    "topology", ["ring", "complete", "torus", "exponential", "one_peer_exponential", "isolated"]
+)
 def test_one_client_on_any_graph_is_plain_training(topology, train):
     data = toys.clients((13,))
     result = train(toys.config(topology=topology), model=toys.mlp, data=data)
@@ -98,7 +111,13 @@ def test_a_non_finite_client_goes_back_to_its_start_and_still_mixes(train):
 def test_with_zero_gradients_the_clients_never_move_apart(outer, topology, train, tmp_path):
     """The unequal models are written into a checkpoint, which is then resumed."""
     config = toys.config(8, topology=topology, outer=outer)
-    options = {"model": Value, "data": moving(*[0] * 7), "loss": along, "out": tmp_path / "run", "resume": True}
+    options = {
+        "model": Value,
+        "data": moving(*[0] * 7),
+        "loss": along,
+        "out": tmp_path / "run",
+        "resume": True,
+    }
     (part,) = (train(config, stop_after=1, **options).path / "checkpoints").glob("*/*.safetensors")
     saved = {key: value.clone() for key, value in load_file(part).items()}
     save_file(saved | {f"node/{i}/weights": torch.tensor([i**2.0]) for i in range(7)}, part)
@@ -115,7 +134,9 @@ def test_error_feedback_keeps_the_mean_and_brings_the_clients_together(train):
     client = {"schedule": {"name": "milestones", "at": 1, "factor": 1e-30}}
     compression = {"name": "top_k", "fraction": 0.1, "error_feedback": True}
     config = toys.config(150, lr=1, topology="ring", compression=compression, client=client)
-    result = train(config, model=lambda: Value([0.0] * 40), data=moving(*moves.tolist()), loss=along)
+    result = train(
+        config, model=lambda: Value([0.0] * 40), data=moving(*moves.tolist()), loss=along
+    )
     torch.testing.assert_close(result.model.w.detach(), moves.mean(0))
     assert result.metrics[-1]["consensus_distance"] < 1e-3 * result.metrics[0]["consensus_distance"]
     assert result.metrics[0]["bytes_sent"] == 12 * (4 * 4 + 5)  # Four values, and a bitmap of 40.
@@ -141,7 +162,10 @@ def test_one_peer_exponential_gives_the_exact_mean_after_log_n_rounds():
 def test_mixing_keeps_the_mean_with_clients_away(clients, p, random):
     present = np.array([i for i in range(clients) if random.random() < 0.7], int)
     w = graph({"name": "erdos_renyi", "p": p}, clients).mixing(1, present).toarray()
-    x, away = np.array([random.random() for _ in range(clients)]), np.setdiff1d(range(clients), present)
+    x, away = (
+        np.array([random.random() for _ in range(clients)]),
+        np.setdiff1d(range(clients), present),
+    )
     assert (w @ x).mean() == pytest.approx(x.mean())
     assert w.min() >= 0
     np.testing.assert_allclose(w.sum(1), 1)
@@ -173,7 +197,9 @@ def test_a_graph_that_cannot_work_is_refused_with_the_cause(how, clients, cause)
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_an_edge_file_as_people_type_it(encoding, tmp_path):
     path = tmp_path / "edges.txt"
-    path.write_text("source,target\r\n# a comment\r\n0, 1\r\n\r\n1\t2  # more\r\n1 0\r\n", encoding, newline="")
+    path.write_text(
+        "source,target\r\n# a comment\r\n0, 1\r\n\r\n1\t2  # more\r\n1 0\r\n", encoding, newline=""
+    )
     assert read_edges(path, 3) == [(0, 1), (1, 2), (1, 0)]
     assert graph({"name": "edges", "path": path}, 3).union().sum() == 4
     with pytest.raises(covey.ConfigError, match="line 5 names node 2"):

@@ -21,6 +21,8 @@ def test_a_huge_client_does_not_crowd_out_the_cohort():
 
 
 def test_independent_draws_have_a_binomial_count():
-    found, drawn = frequencies(Cohorts(np.ones(20, int), 8, Seeds(0), "independent", availability=0.5))
+    found, drawn = frequencies(
+        Cohorts(np.ones(20, int), 8, Seeds(0), "independent", availability=0.5)
+    )
     assert found == pytest.approx([0.2] * 20, abs=0.03)
     assert np.var([len(cohort) for cohort in drawn]) == pytest.approx(20 * 0.2 * 0.8, rel=0.1)

@@ -1,0 +1,111 @@
+import csv
+import io
+
+import duckdb
+import pytest
+import torch
+
+import covey
+from covey.results.scores import predict, score
+from tests.support import toys
+from tests.support.reading import loaded, tensors
+
+CLEAN = "site,height,weight,label\n007,1.5,-2,10\n7,0.25,3e2,9\nNA,4,1234.5,10\n007,2,0,2\n"
+X, Y = [[1.5, -2], [2, 0], [0.25, 300], [4, 1234.5]], [2, 0, 1, 2]
+SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
+SPELLINGS = {
+    "clean": CLEAN.encode(),
+    "mark and crlf": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "semicolons": SEMICOLONS.encode(),
+    "thousands": SEMICOLONS.replace("1234,5", "1.234,5").encode(),
+    "quoted thousands": CLEAN.replace("1234.5", '"1,234.5"').encode(),
+    "tabs in utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "title and blanks": ("Messwerte für März;;;\n\n" + SEMICOLONS.replace("\nNA", "\n;;;\n\nNA") + "\n").encode("cp1252"),
+    "retyped": CLEAN.replace("site", "Site").replace("label", "LABEL").replace(",", ", ").encode(),
+}
+
+
+def table(path, **keys):
+    return {"name": "table", "path": path, "client": "site", "target": "label", **keys}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, loss=None, **keys):
+        (tmp_path / "table.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return loaded(table(tmp_path / "table.csv", **keys), loss=loss)
+
+    return read
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_a_file_as_people_save_it_gives_the_clean_result(spelling, read):
+    data = read(SPELLINGS[spelling])
+    assert (list(data.train.ids), data.record["classes"]) == (["007", "7", "NA"], ["2", "9", "10"])
+    assert [tensor.tolist() for tensor in tensors(data.train)] == [X, Y]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_table_trains_as_its_tensors(suffix, train, tmp_path, capsys):
+    (tmp_path / "t.csv").write_text(CLEAN)
+    duckdb.read_csv(tmp_path / "t.csv").write_parquet(str(tmp_path / "t.parquet"))
+    x, y = torch.tensor(X), torch.tensor(Y)
+    given = {"train": {"007": (x[:2], y[:2]), "7": (x[2:3], y[2:3]), "NA": (x[3:], y[3:])}}
+    config = toys.config(lr=1e-4, model="linear")
+    toys.assert_same_run(train(config | {"data": table(tmp_path / f"t.{suffix}")}, quiet=False), train(config, data=given))
+    assert "Features: height, weight" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (CLEAN.replace("0.25", ""), "row 2 .*column height is empty.*data.fill"),
+        (CLEAN.replace("3e2", "heavy"), "row 2 .*column weight: 'heavy' is not a number"),
+        (CLEAN.replace("\nNA", "\n"), "row 3 .*column site is empty"),
+        (CLEAN.replace("label", "lable"), "no column label.*Did you mean lable"),
+        (CLEAN.replace("weight", "height"), "2 columns named height"),
+        (CLEAN + "7,1,2,3,4\n", r"table\.csv.*(columns|cells)"),
+        ("site;x;label\na;1,234;1\nb;2,500;0\n", r"data\.decimal"),
+        ("site,x,label\na,1,Yes\nb,2,yes\n", "both Yes and yes"),
+        ("site,x,label\n", "no rows"),
+        ("", "empty"),
+    ],
+)
+def test_a_flaw_is_named(text, cause, read):
+    with pytest.raises(covey.ConfigError, match=cause):
+        read(text)
+
+
+def test_a_file_past_the_limit_is_refused_without_reading_it(tmp_path):
+    with (tmp_path / "huge.csv").open("wb") as file:
+        file.truncate(17 << 30)
+    with pytest.raises(covey.ConfigError, match="16 GiB"):
+        loaded(table(tmp_path / "huge.csv"))
+
+
+def test_scaling_and_filling_are_fitted_on_the_training_rows(read):
+    rows = "".join(f"s,{i**2},{'' if i == 3 else i},{'ab'[i % 2]},note,{int(i < 4)}\n" for i in range(20))
+    options = {"categorical": "kind", "drop": "remark", "fill": "median", "standardize": True}
+    data = read("site,x,gaps,kind,remark,label\n" + rows, holdout={"test": 0.3}, class_weights="balanced", **options)
+    x, y = tensors(data.train)
+    torch.testing.assert_close((x[:, :2].mean(0), x[:, :2].std(0, correction=0)), (torch.zeros(2), torch.ones(2)))
+    assert x[:, 2:].sum(1).tolist() == [1] * 14
+    assert data.record["class_weights"] == pytest.approx((14 / 2 / y.bincount()).tolist())
+
+
+def test_under_mse_the_target_is_a_number(read):
+    data = read(CLEAN, "mse", target="height", drop="label")
+    assert (tensors(data.train)[1].tolist(), data.info.classes) == ([1.5, 2, 0.25, 4], None)
+
+
+def test_predict_and_evaluate_apply_what_the_run_recorded(train, tmp_path, capsys):
+    rows = "".join(f"s{i % 3},{1000 + i},{'ab'[i % 2]},{'=low' if i < 20 else 'high'}\n" for i in range(40))
+    (tmp_path / "train.csv").write_text("site,x,kind,label\n" + rows)
+    data = table(tmp_path / "train.csv", categorical="kind", standardize=True, holdout={"test": 0.2})
+    result = train(toys.config(20, lr=0.5, model="linear", data=data))
+    (tmp_path / "new.csv").write_text("Kind;X;label\nb;1002,5;=low\nunseen;1038;=low\n")
+    predict(result.path, tmp_path / "new.csv", None, best=False)
+    found = list(csv.reader(io.StringIO(capsys.readouterr().out)))
+    assert [row[0] for row in found] == ["prediction", "'=low", "high"]
+    assert score(result.path, [], best=False)["test_loss"] == pytest.approx(result.metrics[-1]["test_loss"])
+    assert score(result.path, [f"data.test_path={tmp_path}/new.csv"], best=False)["test_accuracy"] == 0.5

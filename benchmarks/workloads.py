@@ -50,7 +50,7 @@ WORKLOADS = {
     "resnet": Workload(architectures.ResNet8, {"name": "resnet", "stages": [1, 1, 1], "width": 16}, 1200, 10, 10, optimizer={"name": "SGD", "lr": 0.05, "momentum": 0.9}),
     # Too large to gain from stacking. It checks that covey is then no slower than the loop.
     "large": Workload(partial(architectures.Perceptron, 2048), {"name": "mlp", "hidden": [2048, 2048]}, 100, 4, 100),
-}  # fmt: skip
+}
 
 
 @cache

@@ -86,7 +86,7 @@ PARTS = {
     "backward skip": (RESIDUAL, BLOCKS, "subnetworks.masking=backward_skip", "algorithm=fednova"),
     "width": (RESIDUAL, WIDTH, LOCAL, ADAM, SAMPLE, NESTEROV),
     "sync width": (RESIDUAL, WIDTH, SYNC, ADAM, "topology.sample=2"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("part", PARTS)

@@ -40,7 +40,7 @@ __all__ = [
     "Aggregator", "Algorithm", "Axis", "ConfigError", "CoveyError", "Filter", "GradientTerm",
     "Info", "Link", "Message", "Mixed", "Result", "State", "Total", "TrainingError", "Work", "World",
     "attach", "connect", "load", "run",
-]  # fmt: skip
+]
 
 
 def __getattr__(name: str) -> Any:

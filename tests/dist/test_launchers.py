@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -45,6 +46,15 @@ def test_a_launcher_gives_the_same_bits(launcher, expected, tmp_path):
     assert done.returncode == 0, done.stderr
     assert covey.load(tmp_path / "run").summary["processes"] == 2
     assert_same_run(covey.load(tmp_path / "run"), expected)
+
+
+@needs_program("mpirun")
+def test_mpi4py_finds_rank_zero(tmp_path):
+    for library in Path("/usr/lib").glob("*/libmpich.so.12"):  # mpi4py knows it by another name.
+        (tmp_path / "libmpi.so.12").symlink_to(library)
+    script = "import covey, sys; world = covey.connect(device='cpu'); world.barrier(); print(world.size, 'mpi4py.MPI' in sys.modules)"
+    done = call("mpirun", "-n", "2", sys.executable, "-c", script, env={"LD_LIBRARY_PATH": str(tmp_path)})
+    assert (done.returncode, done.stdout.count("True"), done.stdout.count("2")) == (0, 2, 2), done.stderr
 
 
 def test_two_local_runs_at_once_listen_on_loopback_only(expected, tmp_path):

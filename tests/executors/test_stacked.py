@@ -64,6 +64,8 @@ IMAGE, SEQUENCE, TOKENS = {"shape": (2, 9, 8)}, {"shape": (4, 6)}, {"shape": (5,
 WIDE = {"shape": (100,)}
 STACKABLE = {
     "low rank": (layers(lambda: nn.Linear(100, 90), lambda: nn.ReLU(inplace=True), lambda: nn.Linear(90, 80, bias=False)), WIDE),
+    "looks ahead": (layers(nn.Flatten, lambda: nn.Linear(100, 60), nn.Tanh), WIDE),
+    "looks ahead unpadded": (layers(lambda: nn.Linear(100, 60, bias=False), lambda: nn.BatchNorm1d(60)), WIDE),
     "pooled conv": (layers(lambda: nn.Conv2d(2, 5, 3, padding=1), lambda: nn.ReLU(inplace=True), lambda: nn.MaxPool2d(2), lambda: nn.Conv2d(5, 9, (2, 3), bias=False), lambda: nn.MaxPool2d(2)), IMAGE),
     "strided conv": (layers(lambda: nn.Conv2d(2, 4, 3, 2, groups=2), lambda: nn.BatchNorm2d(4), nn.Tanh, lambda: nn.AvgPool2d(2)), IMAGE),
     "reflected conv": (layers(lambda: nn.Conv2d(2, 4, 3, padding="same", padding_mode="reflect"), lambda: nn.GroupNorm(2, 4), lambda: nn.AdaptiveAvgPool2d(2)), IMAGE),
@@ -81,7 +83,7 @@ STACKABLE = {
     "branches on the batch size": (lambda: Custom(lambda _, h, x: h.tanh() if len(h) == 2 else h), {}),
     "reads its weight": (lambda: Custom(lambda self, h, x: h + x @ self.first.weight.T / self.head.weight.norm()), {}),
     "detaches": (lambda: Custom(lambda _, h, x: h * h.detach().sigmoid()), {}),
-}  # fmt: skip
+}
 UNSTACKABLE = {
     "gru": (lambda: Recurrent(nn.GRU), "no stacked form"),
     "lstm": (lambda: Recurrent(nn.LSTM), "no stacked form"),

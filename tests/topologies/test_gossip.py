@@ -145,7 +145,7 @@ def test_error_feedback_keeps_the_mean_and_brings_the_clients_together(train):
 @pytest.mark.parametrize(
     ("name", "clients", "gap"),
     [("ring", 8, 0.19526), ("ring", 16, 0.05075), ("ring", 64, 0.00321), ("torus", 16, 0.4), ("torus", 64, 0.11716), ("exponential", 16, 0.4), ("exponential", 64, 0.28571)],
-)  # fmt: skip
+)
 def test_spectral_gaps(name, clients, gap):
     assert graph(name, clients).spectral_gap() == pytest.approx(gap, abs=1e-5)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import ipaddress
 import json
 import os
@@ -54,27 +53,33 @@ def _open(launch: Launch, timeout: float) -> Meeting:
         agent_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         serves = launch.rank == 0 and not agent_serves
         return Meeting(_tcp(launch.address, launch.port, serves, timeout), launch.address)
-    if launch.launcher == "mpirun" and launch.local_size == launch.size:
-        if importlib.util.find_spec("mpi4py") is None:
+    advice = ""
+    if launch.launcher == "mpirun":
+        one_host = launch.local_size == launch.size
+        try:
+            return _through_mpi(launch, "127.0.0.1" if one_host else socket.gethostname(), timeout)
+        except ImportError as error:
+            advice = f", or install covey's mpi extra so that it loads ({error})"
+        if one_host:  # The ranks have one parent, which names a file for them.
             parent = psutil.Process().parent()
             file = Path(tempfile.gettempdir(), f"covey-{parent.pid}-{parent.create_time()}")
             return Meeting(dist.FileStore(str(file), launch.size), None)
-        return _through_mpi(launch, "127.0.0.1", timeout)
-    if launch.launcher == "mpirun" and importlib.util.find_spec("mpi4py"):
-        return _through_mpi(launch, launch.address or socket.gethostname(), timeout)
-    extra = ", or install covey's mpi extra" if launch.launcher == "mpirun" else ""
     raise ConfigError(
         f"This is rank {launch.rank} of {launch.size}, but nothing says where rank 0 is. "
-        f"Set MASTER_ADDR and MASTER_PORT, or COVEY_RENDEZVOUS_FILE{extra}."
+        f"Set MASTER_ADDR and MASTER_PORT, or COVEY_RENDEZVOUS_FILE{advice}."
     )
 
 
-def _through_mpi(launch: Launch, address: str, timeout: float) -> Meeting:
+def _through_mpi(launch: Launch, host: str, timeout: float) -> Meeting:
     import mpi4py
 
     mpi4py.rc.finalize = False  # Finalising waits for all ranks, so one that failed would hang.
-    from mpi4py import MPI
+    try:
+        from mpi4py import MPI
+    except RuntimeError as error:  # It found no MPI library.
+        raise ImportError(str(error).splitlines()[0]) from error
 
+    address = launch.address or host
     store = _tcp(address, 0, True, timeout) if launch.rank == 0 else None
     address, port = MPI.COMM_WORLD.bcast(store and (address, store.port))
     MPI.Finalize()

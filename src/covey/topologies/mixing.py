@@ -37,7 +37,7 @@ class Weighted:
         rows, columns = (ends[there[edges.row] & there[edges.col]] for ends in edges.coords)
         degrees = np.bincount(rows, minlength=len(there))
         weights = 1 / (1 + np.maximum(degrees[rows], degrees[columns]))
-        own = 1 - np.bincount(rows, weights, len(there))
+        own = 1.0 - np.bincount(rows, weights, len(there))
         return (
             csr_array((weights, (rows, columns)), edges.shape) + sparse.diags_array(own)
         ).tocsr()

@@ -57,6 +57,9 @@ class Stacked:
             {torch.float64},
         ):
             raise Unstackable("its trained parameters are not all fp32 or all fp64")
+        # Once it has freed a block this large, glibc keeps smaller ones instead of unmapping them,
+        # and a step no longer pays page faults for its activations.
+        torch.empty(31 << 20, dtype=torch.uint8)
         self.network, self._samples = network, samples
         self._reference = Sequential(network, optimizer)
         self._tools = Tools(network, Rule.of(optimizer), Workspace(), self._program)
@@ -149,7 +152,7 @@ class Stacked:
         return self._run(job, True, self._reference.gradients)
 
     def _may_pad(self, job: Job, program: Program) -> bool:
-        """Padding is safe if it passed the probe, and each short batch would make the same calls."""
+        """Padding must have passed the probe, and each short batch must make the same calls."""
         if program.outline != self._paddable[job.share]:
             return False
         counts = np.unique(job.feed.counts).tolist() if program.trace.reads_sizes else ()

@@ -55,6 +55,20 @@ def linear_weights(trace: Trace) -> dict[str, int]:
     return found
 
 
+def first_layers(trace: Trace) -> set[str]:
+    """Find the weights that multiply the batch's first tensor as it is, but for its shape."""
+    used, found = users(trace), set()
+    source = trace.inputs[0]
+    while len(calls := used.get(source, [])) == 1:  # With one user, nothing can have changed it.
+        (op,), weight = calls, calls[0].inputs[1:2]
+        if op.function is functional.linear and op.inputs[0] == source:
+            found = {trace.named[i] for i in weight if i in trace.named and len(used[i]) == 1}
+        if op.name not in ("flatten", "view", "reshape") or trace.dtypes[op.outputs[0]] != trace.dtypes[source]:
+            break
+        source = op.outputs[0]
+    return found
+
+
 def _pair(value: Any) -> tuple[Any, ...]:
     values = tuple(value) if isinstance(value, tuple | list) else (value,)
     return values * 2 if len(values) == 1 else values

@@ -53,6 +53,7 @@ class Program:
     def __init__(self, trace: Trace, own: Collection[str], on_cpu: bool) -> None:
         self.trace = trace
         self.linear = fusion.linear_weights(trace)
+        self.first = fusion.first_layers(trace)
         self.outline = tuple(op.function for op in trace.ops)
         ops = fusion.fuse_pooled_convolutions(trace, own) if on_cpu else trace.ops
         self._stacked = {*trace.inputs, *(i for i, name in trace.named.items() if name in own)}

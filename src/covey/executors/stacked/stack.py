@@ -15,7 +15,7 @@ from covey.core.job import Job, Trained
 from covey.core.losses import Separable
 from covey.core.network import Network
 from covey.core.seeds import seed_torch
-from covey.core.tensors import upload
+from covey.core.tensors import size_in_bytes, upload
 from covey.core.updates import Change, Updates
 from covey.executors.stacked import weights
 from covey.executors.stacked.flat import Flat, Rule
@@ -51,8 +51,10 @@ class Stack:
         self.job, self.tools, self.only_gradients = job, tools, only_gradients
         network, feed = tools.network, job.feed
         self._width = feed.positions.shape[2]
-        self._ahead = next(feed.stacked([(0, 1)]))
-        self._programs = {self._width: tools.program(job, self._ahead.map(lambda t: t[0, 0]))}
+        self._opening = next(feed.stacked([(0, 1)]))
+        self._block = max(1, READ_BYTES // size_in_bytes(self._opening.tensors()))
+        self._ahead: weights.Ahead | None = None
+        self._programs = {self._width: tools.program(job, self._opening.map(lambda t: t[0, 0]))}
         self._main = self._programs[self._width]
         self._padded = may_pad(self._main)
         tools.workspace.begin()
@@ -104,15 +106,23 @@ class Stack:
             shift = job.term.shift[name]
             target = -shift if target is None else target - shift
         memory = tools.workspace.take(f"weight/{name}", start.shape, start)
+        # The Gram matrix grows with the square of a block, so only narrow batches gain.
+        steps = min(start.shape[1:]) // 4 // self._main.linear[name]
+        simple = not decay and target is None and job.feed.accumulate == 1
+        if name in self._main.first and simple and start.is_cpu and min(steps, job.feed.counts.shape[1]) > 1:
+            self._block, self._ahead = steps, weights.Ahead(start, memory)
+            return self._ahead
         return weights.InPlace(start, memory, decay + pull, target)
 
     def _batches(self) -> Iterator[list[Tensor]]:
         """Yield each batch as [clients, width, ...]. Several are read at once."""
-        feed, first = self.job.feed, self._ahead.tensors()
-        yield [tensor[:, 0] for tensor in first]
-        count = max(1, READ_BYTES // sum(tensor.nbytes for tensor in first))
-        starts = range(1, feed.counts.shape[1], count)
-        for block in feed.stacked([(start, start + count) for start in starts]):
+        feed, first = self.job.feed, 0 if self._ahead else 1
+        if first:
+            yield [tensor[:, 0] for tensor in self._opening.tensors()]
+        starts = range(first, feed.counts.shape[1], self._block)
+        for block in feed.stacked([(start, start + self._block) for start in starts]):
+            if self._ahead:
+                self._ahead.look_at(block.tensors()[0])
             yield from map(list, zip(*(t.unbind(1) for t in block.tensors()), strict=True))
 
     def _bind(self, program: Program, clients: slice, width: int) -> tuple[Values, list[Tensor]]:
@@ -137,8 +147,8 @@ class Stack:
     def _program(self, batch: list[Tensor]) -> Program:
         width = batch[0].shape[1]
         if width not in self._programs:
-            program = self.tools.program(self.job, self._ahead.rebuilt(t[0] for t in batch))
-            same = program.trace.reached == self._main.trace.reached
+            program = self.tools.program(self.job, self._opening.rebuilt(t[0] for t in batch))
+            same = (program.trace.reached, program.first) == (self._main.trace.reached, self._main.first)
             if not same or any(
                 program.linear.get(n, 1e18) > self._main.linear[n] for n in self._fused
             ):

@@ -71,6 +71,10 @@ def _convolution(
 ) -> Any:
     if input.dim() != weight.dim() or _shared(weight):
         return NotImplemented
+    if weight.shape[3:] == (1, 1) and input.dim() == 5 and padding in (0, (0, 0), "valid"):
+        # oneDNN's strided 1 × 1 kernel for channels-last writes out of bounds with few channels.
+        down, across = (stride, stride) if isinstance(stride, int) else (stride[0], stride[-1])
+        input, stride = input[..., ::down, ::across], 1
     how = (stride, padding, dilation, groups * len(input))
     return _as_clients(
         original(_as_channels(input), _joined(weight), _joined(bias), *how), len(input)

@@ -30,7 +30,8 @@ def add(target: Tensor, source: Tensor, factor: Rate) -> None:
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Apply each client's [out, in] weight to its [rows, in] input."""
-    return x.bmm(weight.mT) if bias is None else bias[:, None].baddbmm(x, weight.mT)
+    y = x.bmm(weight.mT)
+    return y if bias is None else y.add_(bias[:, None])
 
 
 def low_rank_pays(shape: torch.Size, rows: int, dense: bool) -> bool:
@@ -122,6 +123,48 @@ class InPlace(Weight):
 
     def change(self) -> Change:
         return Dense(self.values.sub_(self.start))
+
+
+class Ahead(InPlace):
+    """A first layer, whose inputs are known some steps ahead, so that it can use large products.
+
+    Within a block of steps the weights stay, and each step is corrected for those before it through
+    the Gram matrix of the block's inputs.
+    """
+
+    def __init__(self, start: Tensor, memory: Tensor) -> None:
+        super().__init__(start, memory, 0.0, None)
+        self._block: Factors | None = None
+
+    def look_at(self, block: Tensor) -> None:
+        """Take the inputs of the next steps, as [clients, steps, ...]."""
+        self._settle()
+        inputs = block.reshape(len(block), -1, self.values.shape[2])
+        self._outputs = inputs.bmm(self.values[: len(block)].mT)
+        self._gram = inputs.bmm(inputs.mT)
+        self._block = Factors(torch.zeros_like(self._outputs), inputs)
+        self._first, self._stride = 0, inputs.shape[1] // block.shape[1]
+
+    def _settle(self) -> None:
+        if block := self._block:
+            self.values[: len(block.inputs)].baddbmm_(block.slopes.mT, block.inputs)
+
+    def forward(self, clients: slice, x: Tensor, bias: Tensor | None) -> Tensor:
+        assert self._block is not None
+        done, rows = self._first, slice(self._first, self._first + x.shape[1])
+        y = self._outputs[clients, rows] + (0 if bias is None else bias[:, None])
+        return y.baddbmm_(self._gram[clients, rows, :done], self._block.slopes[clients, :done]) if done else y
+
+    def step(self, active: int, rate: Rate) -> None:
+        assert self._block is not None
+        for clients, gradient, _ in self.noted:
+            place = self._block.slopes[clients, self._first : self._first + gradient.shape[1]]
+            torch.mul(gradient, -(rate if isinstance(rate, float) else rate[clients, None]), out=place)
+        self.noted, self._first = [], self._first + self._stride
+
+    def change(self) -> Change:
+        self._settle()
+        return super().change()
 
 
 @dataclass(frozen=True)

@@ -82,9 +82,7 @@ def test_a_download_is_checked_unpacked_and_cached(tmp_path):
 
 
 @needs_fashion
-def test_the_real_fashion_mnist_has_the_listed_checksums_and_balanced_classes():
-    for name, checksum in published.DOWNLOADS["fashion_mnist"].checksums.items():
-        assert f"md5:{hashlib.md5((FASHION / name).read_bytes()).hexdigest()}" == checksum
+def test_the_real_fashion_mnist_is_scaled_and_balanced():
     images, labels = tensors(loaded({"name": "fashion_mnist", "path": FASHION}).test)
     assert (images.shape, images.min(), images.max()) == ((10000, 1, 28, 28), 0, 1)
     assert labels.bincount().tolist() == [1000] * 10

@@ -64,7 +64,7 @@ def test_a_table_trains_as_its_tensors(suffix, train, tmp_path, capsys):
         (CLEAN.replace("\nNA", "\n"), "row 3 .*column site is empty"),
         (CLEAN.replace("label", "lable"), "no column label.*Did you mean lable"),
         (CLEAN.replace("weight", "height"), "2 columns named height"),
-        (CLEAN + "7,1,2,3,4\n", r"table\.csv.*(columns|cells)"),
+        (CLEAN + "7,1,2,3,4\n", r"table\.csv.*Line: 6"),
         ("site;x;label\na;1,234;1\nb;2,500;0\n", r"data\.decimal"),
         ("site,x,label\na,1,Yes\nb,2,yes\n", "both Yes and yes"),
         ("site,x,label\n", "no rows"),

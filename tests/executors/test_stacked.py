@@ -69,6 +69,7 @@ STACKABLE = {
     "pooled conv": (layers(lambda: nn.Conv2d(2, 5, 3, padding=1), lambda: nn.ReLU(inplace=True), lambda: nn.MaxPool2d(2), lambda: nn.Conv2d(5, 9, (2, 3), bias=False), lambda: nn.MaxPool2d(2)), IMAGE),
     "strided conv": (layers(lambda: nn.Conv2d(2, 4, 3, 2, groups=2), lambda: nn.BatchNorm2d(4), nn.Tanh, lambda: nn.AvgPool2d(2)), IMAGE),
     "reflected conv": (layers(lambda: nn.Conv2d(2, 4, 3, padding="same", padding_mode="reflect"), lambda: nn.GroupNorm(2, 4), lambda: nn.AdaptiveAvgPool2d(2)), IMAGE),
+    "strided 1 × 1 conv": (layers(lambda: nn.Conv2d(2, 4, 1), lambda: nn.Conv2d(4, 8, 1, 2)), IMAGE),
     "conv1d": (layers(lambda: nn.Conv1d(4, 3, 2), lambda: nn.BatchNorm1d(3), nn.GELU, lambda: nn.InstanceNorm1d(3, affine=True)), SEQUENCE),
     "norms": (layers(lambda: nn.Linear(6, 6), lambda: nn.LayerNorm(6), nn.PReLU, lambda: nn.RMSNorm(6)), SEQUENCE),
     "embedding": (layers(lambda: nn.Embedding(7, 4, padding_idx=2)), TOKENS),

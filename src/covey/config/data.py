@@ -225,6 +225,8 @@ class Table(Files):
 class CustomData(Custom, Source):
     """A function that returns `train` and, if it has them, `val` and `test`."""
 
+    model_config = Custom.model_config
+
     path: FilePath | None = None
     """Passed to the function as an absolute path."""
     val_path: FilePath | None = None

@@ -126,6 +126,8 @@ class HuggingFace(Model):
 class CustomModel(Custom, Model):
     """A function that returns an `nn.Module`. A parameter `info` gets the data's sizes."""
 
+    model_config = Custom.model_config
+
 
 ModelConfig = Annotated[
     Linear | Mlp | LeNet | Lstm | ResNet | Gpt | Swin | HuggingFace | CustomModel, ByName()

@@ -78,6 +78,8 @@ class Edges(Graph):
 class CustomGraph(Custom, Graph):
     """A networkx graph, or a function that is given the round and returns one."""
 
+    model_config = Custom.model_config
+
 
 TopologyConfig = Annotated[
     Star | NamedGraph | Torus | RandomRegular | ErdosRenyi | Edges | CustomGraph,

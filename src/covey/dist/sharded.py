@@ -22,6 +22,14 @@ def local(tensor: Any) -> Tensor:
     return part
 
 
+def laid_out_like(gradient: Any, parameter: Any) -> Tensor:
+    """A `DTensor`'s gradient may come replicated, or as partial sums, where it is sharded."""
+    if is_spread(gradient) and gradient.placements != parameter.placements:
+        gradient = gradient.redistribute(placements=parameter.placements)
+    aligned: Tensor = gradient
+    return aligned
+
+
 def whole(tensor: Any) -> Tensor:
     """Gather a tensor from the processes that have its parts."""
     full: Tensor = tensor.full_tensor() if is_spread(tensor) else tensor

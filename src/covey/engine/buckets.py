@@ -12,7 +12,7 @@ from torch import Tensor
 from covey.core.stepper import clip_factor
 from covey.core.tensors import wide
 from covey.dist.exchange import BUCKET_BYTES, Exchange, Ranks
-from covey.dist.sharded import local
+from covey.dist.sharded import laid_out_like, local
 
 
 @dataclass
@@ -112,6 +112,7 @@ class Buckets:
                     self._reached.discard(name)
                     continue
                 if gradient is not view:
+                    gradient = self.parameters[name].grad = laid_out_like(gradient, self.parameters[name])
                     view.copy_(local(gradient).detach().to_dense())
                 if not self._was_reset:  # The user's loop may have kept it from an earlier pass.
                     self._reached.add(name)

@@ -26,7 +26,7 @@ from covey.executors.workspace import Workspace
 
 log = logging.getLogger("covey")
 
-CPU_GROUP_BYTES = 16 << 20
+CPU_GROUP_BYTES = 24 << 20
 """About what a core can count on in the last cache level."""
 MAX_GROUP = 1024
 MAX_PROGRAMS = 1024
@@ -131,8 +131,7 @@ class Stacked:
     def group_size(self, model: Tensors, samples: int, batch_size: int, dense: bool) -> int:
         assert self._sketch is not None
         trace, rule = self._sketch.trace, self._tools.rule
-        made = (trace.shapes[index].numel() for op in trace.ops for index in op.outputs)
-        values = sum(made) * batch_size // probe.WIDTH // 2
+        values = trace.values * batch_size // probe.WIDTH // 2
         for name, tensor in model.items():
             if name not in self._sketch.linear or not rule.fusable:
                 values += tensor.numel() * (3 + len(rule.slots))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.nn import functional
 from covey.executors.kernels.pooled_conv import PooledConv, kernel_for
 from covey.executors.stacked.trace import Op, Ref, Trace
 
+_FRESH = {"linear", "conv1d", "conv2d", "batch_norm", "group_norm", "layer_norm", "relu", "add"}
 _CONV = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _POOL = ("input", "kernel_size", "stride", "padding", "dilation", "ceil_mode", "return_indices")
 
@@ -67,6 +68,26 @@ def first_layers(trace: Trace) -> set[str]:
             break
         source = op.outputs[0]
     return found
+
+
+def out_of_place(trace: Trace) -> list[Op]:
+    """Return the calls, with `relu_` and `+=` made plain where nothing else can see the target.
+
+    A twin's result is a view, and autograd copies the whole of one that is written to.
+    """
+    used, fresh, ops = users(trace), set[int](), []
+    for op in trace.ops:
+        target = op.inputs[:1]
+        alone = fresh.issuperset(target) and all(len(used[index]) == 1 for index in target)
+        if alone and op.with_grad and len({trace.dtypes[index] for index in op.inputs}) == 1:
+            if op.name in ("relu", "relu_"):
+                op = replace(op, function=torch.relu, args=(Ref(target[0]),), kwargs={})
+            elif op.name in ("add_", "__iadd__"):
+                op = replace(op, function=torch.add)
+        if op.name in _FRESH and not op.kwargs.get("inplace") and "out" not in op.kwargs:
+            fresh.update(op.outputs)
+        ops.append(op)
+    return ops
 
 
 def _pair(value: Any) -> tuple[Any, ...]:

@@ -51,10 +51,10 @@ class Program:
     """A forward pass for batches of one size. `own` names the tensors that each client has."""
 
     def __init__(self, trace: Trace, own: Collection[str], on_cpu: bool) -> None:
-        self.trace = trace
+        self.outline = tuple(op.function for op in trace.ops)
+        self.trace = trace = replace(trace, ops=fusion.out_of_place(trace))
         self.linear = fusion.linear_weights(trace)
         self.first = fusion.first_layers(trace)
-        self.outline = tuple(op.function for op in trace.ops)
         ops = fusion.fuse_pooled_convolutions(trace, own) if on_cpu else trace.ops
         self._stacked = {*trace.inputs, *(i for i, name in trace.named.items() if name in own)}
         for op in ops:

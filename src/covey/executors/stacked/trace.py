@@ -77,6 +77,8 @@ class Trace:
     """The output and the targets, for a loss that is separable. Otherwise the loss."""
     reached: frozenset[str] = frozenset()
     """The parameters that get a gradient."""
+    values: int = 0
+    """How many values the calls made, views aside."""
     reads_sizes: bool = False
     """Whether the forward asked for a size, on which it may then have branched."""
 
@@ -175,6 +177,7 @@ class _Recorder(TorchFunctionMode):
             self.refuse("its forward writes to a tensor that is not a buffer")
         if torch.is_autocast_enabled(self.device.type) != self.autocast:
             self.refuse("its forward switches autocast itself")
+        self.trace.values += sum(t.numel() for t in outputs if not written and not t._is_view())
         numbers = tuple(self.add(tensor, varying) for tensor in outputs)
         self.trace.ops.append(Op(func, call[0], call[1], numbers, torch.is_grad_enabled(), drew))
         return result

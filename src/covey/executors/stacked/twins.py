@@ -6,7 +6,7 @@ if all clients share it. A twin returns `NotImplemented` to leave a call to `vma
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -48,6 +48,25 @@ def _as_clients(folded: Tensor, clients: int) -> Tensor:
     return torch.unflatten(folded, 1, (clients, -1)).transpose(0, 1)
 
 
+class _Product(torch.autograd.Function):
+    """Autograd's own would give the weight's gradient transposed, to be copied again."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return product(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = (tensor.to(gradient.dtype) for tensor in ctx.saved_tensors)
+        to_input, to_weight, to_bias = ctx.needs_input_grad
+        return (
+            gradient.bmm(weight) if to_input else None,
+            gradient.mT.bmm(x) if to_weight else None,
+            gradient.sum(1) if to_bias else None,
+        )
+
+
 def linear(input: Tensor, weight: Tensor | Linear, bias: Tensor | None = None) -> Any:
     if isinstance(weight, Tensor):
         if weight.dim() != 3 or (bias is not None and bias.dim() != 2):
@@ -55,7 +74,7 @@ def linear(input: Tensor, weight: Tensor | Linear, bias: Tensor | None = None) -
         if _shared(weight, bias):
             return functional.linear(input, weight[0], _first(bias))
     x = input if input.dim() == 3 else input.reshape(len(input), -1, input.shape[-1])
-    y = weight(x, bias) if isinstance(weight, Linear) else product(x, weight, bias)
+    y = weight(x, bias) if isinstance(weight, Linear) else _Product.apply(x, weight, bias)  # type: ignore[no-untyped-call]
     return y if input.dim() == 3 else y.view(*input.shape[:-1], -1)
 
 
@@ -116,6 +135,22 @@ def group_norm(
     return _as_clients(y, len(input))
 
 
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Any:
+    if _shared(weight, bias):
+        return functional.layer_norm(input, normalized_shape, _first(weight), _first(bias), eps)
+    if weight is None or bias is None:
+        return NotImplemented
+    shape = (len(input), *[1] * (input.dim() - weight.dim()), *normalized_shape)
+    plain = functional.layer_norm(input, normalized_shape, eps=eps)
+    return torch.addcmul(bias.view(shape), plain, weight.view(shape))
+
+
 def embedding(
     input: Tensor,
     weight: Tensor,
@@ -156,6 +191,17 @@ def attention(
     return y.unflatten(0, query.shape[:2])
 
 
+def reshape(input: Tensor, *shape: Any, **named: Any) -> Any:
+    sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
+    if named or not all(isinstance(size, int) for size in sizes):
+        return NotImplemented
+    return input.reshape(len(input), *sizes)
+
+
+def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
+    return input.transpose(dim0 + (dim0 >= 0), dim1 + (dim1 >= 0))
+
+
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Any:
     if input.dim() == 1:
         return NotImplemented
@@ -167,8 +213,12 @@ TWINS: dict[Any, Callable[..., Any]] = {
     functional.linear: linear,
     functional.batch_norm: batch_norm,
     functional.group_norm: group_norm,
+    functional.layer_norm: layer_norm,
     functional.embedding: embedding,
     functional.scaled_dot_product_attention: attention,
+    Tensor.view: reshape,
+    Tensor.reshape: reshape,
+    Tensor.transpose: transpose,
     torch.flatten: flatten,
     Tensor.flatten: flatten,
     **{f: partial(_convolution, f) for f in (functional.conv1d, functional.conv2d)},

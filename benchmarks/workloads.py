@@ -46,10 +46,30 @@ WORKLOADS = {
     "mlp": Workload(architectures.Perceptron, {"name": "mlp"}, 100, 10, 10),
     "cross-device": Workload(architectures.Perceptron, {"name": "mlp"}, 3000, 200, 10),
     "cnn": Workload(architectures.LeNet, {"name": "lenet"}, 100, 10, 20, dirichlet=0.5),
-    "gpt": Workload(architectures.Decoder, {"name": "gpt", "layers": 2, "width": 64}, 2000, 10, 4, optimizer={"name": "AdamW", "lr": 0.002}),
-    "resnet": Workload(architectures.ResNet8, {"name": "resnet", "stages": [1, 1, 1], "width": 16}, 1200, 10, 10, optimizer={"name": "SGD", "lr": 0.05, "momentum": 0.9}),
+    "gpt": Workload(
+        architectures.Decoder,
+        {"name": "gpt", "layers": 2, "width": 64},
+        2000,
+        10,
+        4,
+        optimizer={"name": "AdamW", "lr": 0.002},
+    ),
+    "resnet": Workload(
+        architectures.ResNet8,
+        {"name": "resnet", "stages": [1, 1, 1], "width": 16},
+        1200,
+        10,
+        10,
+        optimizer={"name": "SGD", "lr": 0.05, "momentum": 0.9},
+    ),
     # Too large to gain from stacking. It checks that covey is then no slower than the loop.
-    "large": Workload(partial(architectures.Perceptron, 2048), {"name": "mlp", "hidden": [2048, 2048]}, 100, 4, 100),
+    "large": Workload(
+        partial(architectures.Perceptron, 2048),
+        {"name": "mlp", "hidden": [2048, 2048]},
+        100,
+        4,
+        100,
+    ),
 }
 
 

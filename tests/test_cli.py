@@ -20,12 +20,17 @@ def printed(*arguments):
     return result.output
 
 
-@pytest.mark.parametrize(("arguments", "status"), [(["--help"], 0), (["run", DIGITS, "round=3"], 2), (["run", "absent.yaml"], 2)])
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [(["--help"], 0), (["run", DIGITS, "round=3"], 2), (["run", "absent.yaml"], 2)],
+)
 def test_help_and_config_errors_come_without_torch(arguments, status):
     done = call(sys.executable, "-X", "importtime", "-m", "covey", *arguments)
     assert done.returncode == status
     assert "typer" in done.stderr
-    assert not any(line.endswith(" torch") or "Traceback" in line for line in done.stderr.splitlines())
+    assert not any(
+        line.endswith(" torch") or "Traceback" in line for line in done.stderr.splitlines()
+    )
 
 
 def test_the_demo_pauses_resumes_and_reaches_93_percent(tmp_path):
@@ -41,7 +46,9 @@ def test_the_demo_pauses_resumes_and_reaches_93_percent(tmp_path):
 def test_a_terminal_gets_a_live_bar(tmp_path):
     ours, theirs = pty.openpty()
     env = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
-    with subprocess.Popen([*COVEY, "run", DIGITS, "rounds=4", "--out", tmp_path / "run"], stdout=theirs, env=env):
+    with subprocess.Popen(
+        [*COVEY, "run", DIGITS, "rounds=4", "--out", tmp_path / "run"], stdout=theirs, env=env
+    ):
         shown = b""
         while b"Finished" not in shown:
             shown += os.read(ours, 4096)
@@ -63,7 +70,9 @@ def test_a_terminal_gets_a_live_bar(tmp_path):
 )
 def test_bad_input_is_refused_before_anything_is_written(override, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "own.py").write_text("import torch\ndef broken():\n    1 / 0\ndef narrow():\n    return torch.nn.Linear(3, 10)\n")
+    (tmp_path / "own.py").write_text(
+        "import torch\ndef broken():\n    1 / 0\ndef narrow():\n    return torch.nn.Linear(3, 10)\n"
+    )
     with pytest.raises(covey.ConfigError, match=message):
         covey.run(DIGITS, [override], out="run")
     assert not (tmp_path / "run").exists()
@@ -79,13 +88,20 @@ def test_the_starter_project_runs_and_its_model_can_be_scored(tmp_path):
     printed("run", tmp_path / "config.yaml", "--out", tmp_path / "run")
     last = covey.load(tmp_path / "run").metrics[-1]
     assert last["test_accuracy"] > 0.9
-    assert json.loads(printed("evaluate", tmp_path / "run"))["test_loss"] == pytest.approx(last["test_loss"])
+    assert json.loads(printed("evaluate", tmp_path / "run"))["test_loss"] == pytest.approx(
+        last["test_loss"]
+    )
     with pytest.raises(covey.ConfigError, match="exists already"):
         printed("init", tmp_path)
 
 
 def test_plan_shows_shares_and_graphs():
-    resnet = ["model={name: resnet, stages: [4], width: 4}", "data.split={clients: 2}", "topology=star", "subnetworks.keep=0.75"]
+    resnet = [
+        "model={name: resnet, stages: [4], width: 4}",
+        "data.split={clients: 2}",
+        "topology=star",
+        "subnetworks.keep=0.75",
+    ]
     apart, together = (printed("plan", DIGITS, *resnet, "--procs", procs) for procs in (2, 1))
     stem, block, head = 36 + 8, 2 * (144 + 8), 50
     assert all(text in apart for text in ("0 1 3", "0 2 3", f"{stem + 3 * block + head:,}", "DDP"))
@@ -95,17 +111,30 @@ def test_plan_shows_shares_and_graphs():
 
 
 def test_data_shows_sizes_and_skew(tmp_path):
-    text = printed("data", DIGITS, "data.split={name: labels, clients: 10, per_client: 1}", "--out", tmp_path / "a.png")
+    text = printed(
+        "data",
+        DIGITS,
+        "data.split={name: labels, clients: 10, per_client: 1}",
+        "--out",
+        tmp_path / "a.png",
+    )
     assert all(part in text for part in ("1,438 samples on 10 clients", "mean 0.900", "█"))
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_wheel_has_every_file_and_runs_outside_the_checkout(tmp_path):
-    assert call(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT).returncode == 0
+    assert (
+        call(
+            sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT
+        ).returncode
+        == 0
+    )
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
         names = set(wheel.namelist())
-    sources = (path for path in (ROOT / "src").rglob("*") if path.is_file() and path.suffix != ".pyc")
+    sources = (
+        path for path in (ROOT / "src").rglob("*") if path.is_file() and path.suffix != ".pyc"
+    )
     assert {str(path.relative_to(ROOT / "src")) for path in sources} <= names
     done = cli("init", cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")})
     assert (done.returncode, (tmp_path / "model.py").exists()) == (0, True)

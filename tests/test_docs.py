@@ -22,14 +22,19 @@ def blocks(language):
     return [
         pytest.param(code, id=f"{name}-{number}")
         for name, page in PAGES.items()
-        for number, code in enumerate(re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.S))
+        for number, code in enumerate(
+            re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.S)
+        )
     ]
 
 
 def papers():
     table = PAGES["federated.md"].read_text("utf-8").split("## Papers")[1].split("\n## ")[0]
     rows = [line.split("|")[1:3] for line in table.splitlines() if "`" in line]
-    return [pytest.param("\n".join(re.findall("`(.*?)`", keys)), id=name.split()[0]) for name, keys in rows]
+    return [
+        pytest.param("\n".join(re.findall("`(.*?)`", keys)), id=name.split()[0])
+        for name, keys in rows
+    ]
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +71,9 @@ def test_a_command_runs(code):
             assert f"\n{arguments[0]}:" in (ROOT / "Makefile").read_text()
         elif program == "python":
             assert (ROOT / f"{arguments[1].replace('.', '/')}.py").exists()
-        elif program == "covey" and arguments[0] == "sweep":  # These take long, so they are only checked.
+        elif (
+            program == "covey" and arguments[0] == "sweep"
+        ):  # These take long, so they are only checked.
             path = arguments[1] if arguments[1] == "config.yaml" else ROOT / arguments[1]
             assert all(load(path, keys) for keys in combinations(arguments[2:-2]).values())
         elif program == "covey":

@@ -25,7 +25,9 @@ def genesis(tmp_path_factory):
 @needs_fashion
 @pytest.mark.parametrize("name", ["mlp", "cross-device", "cnn", "robust", "gossip"])
 def test_the_fashion_mnist_examples_learn_on_the_fast_path(name, train):
-    result = train(EXAMPLES / f"{name}.yaml", f"data.path={FASHION}", "rounds=3", "evaluate.clients=false")
+    result = train(
+        EXAMPLES / f"{name}.yaml", f"data.path={FASHION}", "rounds=3", "evaluate.clients=false"
+    )
     assert result.summary["executor"] == "stacked"
     assert result.metrics[-1]["train_loss"] < result.metrics[0]["train_loss"]
 
@@ -42,30 +44,54 @@ def test_the_mean_fails_where_the_median_learns(train):
 @needs_fashion
 @pytest.mark.parametrize("name", ["niid_bench/fashion_mnist", "subnetworks/images"])
 def test_the_experiments_start(name, train):
-    keys = (f"data.path={FASHION}", "rounds=1", "client.epochs=null", "client.steps=2", "data.holdout.test=0.005")
+    keys = (
+        f"data.path={FASHION}",
+        "rounds=1",
+        "client.epochs=null",
+        "client.steps=2",
+        "data.holdout.test=0.005",
+    )
     assert train(ROOT / f"experiments/{name}.yaml", *keys).metrics[-1]["test_loss"] < 3
 
 
 @needs_program("bible")
 def test_the_gpt_experiment_learns(train, genesis):
-    rows = train(ROOT / "experiments/subnetworks/gpt.yaml", f"data.path={genesis}", "rounds=1", "client.steps=4").metrics
+    rows = train(
+        ROOT / "experiments/subnetworks/gpt.yaml",
+        f"data.path={genesis}",
+        "rounds=1",
+        "client.steps=4",
+    ).metrics
     assert rows[-1]["test_loss"] < 5
 
 
 @needs_leaf
 def test_fedprox_learns_on_the_leaf_file(train):
-    assert train(EXAMPLES / "leaf_fedprox.yaml", f"data.path={LEAF}", "rounds=10", "client.epochs=5").metrics[-1]["test_accuracy"] > 0.4
+    assert (
+        train(
+            EXAMPLES / "leaf_fedprox.yaml", f"data.path={LEAF}", "rounds=10", "client.epochs=5"
+        ).metrics[-1]["test_accuracy"]
+        > 0.4
+    )
 
 
 def test_the_table_example(train, tmp_path, monkeypatch):
     monkeypatch.setattr("sys.argv", ["make_csv.py", str(tmp_path / "tumours.csv")])
     example("table/make_csv.py")
-    assert train(EXAMPLES / "table/config.yaml", f"data.path={tmp_path}/tumours.csv").metrics[-1]["test_auroc"] > 0.97
+    assert (
+        train(EXAMPLES / "table/config.yaml", f"data.path={tmp_path}/tumours.csv").metrics[-1][
+            "test_auroc"
+        ]
+        > 0.97
+    )
 
 
 def test_the_own_algorithm_learns_in_under_40_lines(train):
     assert len((EXAMPLES / "own_algorithm/feddyn.py").read_text().splitlines()) < 40
-    assert train(EXAMPLES / "own_algorithm/config.yaml", "rounds=20").metrics[-1]["test_accuracy"] > 0.85
+    assert (
+        train(EXAMPLES / "own_algorithm/config.yaml", "rounds=20").metrics[-1]["test_accuracy"]
+        > 0.85
+    )
 
 
 @needs_program("bible")
@@ -77,8 +103,17 @@ def test_distilgpt2s_perplexity_falls(name, train, genesis):
         hf_hub_download("distilbert/distilgpt2", "config.json")
     except OSError:
         pytest.skip("needs the Hugging Face hub")
-    keys = (f"data.path={genesis}", "data.context=16", "data.holdout.test=0.04", "rounds=2", "evaluate.every=1")
-    first, last = (row["test_perplexity"] for row in train(EXAMPLES / f"{name}.yaml", *keys, "client.steps=1").metrics)
+    keys = (
+        f"data.path={genesis}",
+        "data.context=16",
+        "data.holdout.test=0.04",
+        "rounds=2",
+        "evaluate.every=1",
+    )
+    first, last = (
+        row["test_perplexity"]
+        for row in train(EXAMPLES / f"{name}.yaml", *keys, "client.steps=1").metrics
+    )
     assert last < first
 
 
@@ -86,8 +121,18 @@ def test_the_imagenet_recipe_takes_its_steps(train, tmp_path):
     for number in range(8):
         (folder := tmp_path / f"images/n{number % 2}").mkdir(parents=True, exist_ok=True)
         Image.effect_noise((40, 50), 10 * number + 1).save(folder / f"{number}.JPEG")
-    keys = [f"data.{key}={tmp_path}/images" for key in ("path", "val_path")] + ["data.size=32", "data.split.clients=2"]
-    keys += ["model.width=6", "model.patch=4", "rounds=2", "client.steps=2", "client.schedule=cosine", "precision=fp32"]
+    keys = [f"data.{key}={tmp_path}/images" for key in ("path", "val_path")] + [
+        "data.size=32",
+        "data.split.clients=2",
+    ]
+    keys += [
+        "model.width=6",
+        "model.patch=4",
+        "rounds=2",
+        "client.steps=2",
+        "client.schedule=cosine",
+        "precision=fp32",
+    ]
     assert train(EXAMPLES / "swin_imagenet.yaml", *keys).metrics[-1]["val_loss"] < 1
 
 

@@ -37,9 +37,27 @@ _MODULES = {
 }
 
 __all__ = [
-    "Aggregator", "Algorithm", "Axis", "ConfigError", "CoveyError", "Filter", "GradientTerm",
-    "Info", "Link", "Message", "Mixed", "Result", "State", "Total", "TrainingError", "Work", "World",
-    "attach", "connect", "load", "run",
+    "Aggregator",
+    "Algorithm",
+    "Axis",
+    "ConfigError",
+    "CoveyError",
+    "Filter",
+    "GradientTerm",
+    "Info",
+    "Link",
+    "Message",
+    "Mixed",
+    "Result",
+    "State",
+    "Total",
+    "TrainingError",
+    "Work",
+    "World",
+    "attach",
+    "connect",
+    "load",
+    "run",
 ]
 
 

@@ -7,22 +7,33 @@ from covey.config.loading import dump, load, to_yaml
 from tests.support.places import ROOT
 
 BASE = {"rounds": 3, "data": "digits", "model": "mlp"}
-CONFIGS = sorted(path for folder in ("examples", "experiments") for path in (ROOT / folder).rglob("*.yaml"))
+CONFIGS = sorted(
+    path for folder in ("examples", "experiments") for path in (ROOT / folder).rglob("*.yaml")
+)
 CENTRAL, RING = "privacy={name: central, clip: 1, epsilon: 1}", "topology=ring"
 
 
 def test_an_override_replaces_a_section_or_changes_one_key():
-    config = load(BASE | {"topology": {"sample": 5}}, ["topology.sample=2", "client.optimizer.lr=1e-3"])
+    config = load(
+        BASE | {"topology": {"sample": 5}}, ["topology.sample=2", "client.optimizer.lr=1e-3"]
+    )
     assert (config.topology.sample, config.client.optimizer.lr) == (2, 0.001)
     assert load(dump(config), [RING]).topology.name == "ring"
 
 
-def test_paths_are_relative_to_the_file_or_for_an_override_to_the_working_directory(tmp_path, monkeypatch):
+def test_paths_are_relative_to_the_file_or_for_an_override_to_the_working_directory(
+    tmp_path, monkeypatch
+):
     (tmp_path / "inner").mkdir()
-    (tmp_path / "inner/c.yaml").write_text("rounds: 1\nmodel: m.py:f\ndata: {name: leaf, path: a.json}")
+    (tmp_path / "inner/c.yaml").write_text(
+        "rounds: 1\nmodel: m.py:f\ndata: {name: leaf, path: a.json}"
+    )
     monkeypatch.chdir(tmp_path)
     config = load("inner/c.yaml", ["data.test_path=b.json"])
-    assert (config.data.path, config.data.test_path) == (tmp_path / "inner/a.json", tmp_path / "b.json")
+    assert (config.data.path, config.data.test_path) == (
+        tmp_path / "inner/a.json",
+        tmp_path / "b.json",
+    )
     assert config.model.name == f"{tmp_path}/inner/m.py:f"
 
 
@@ -59,7 +70,11 @@ def test_a_mistake_is_named(overrides, message):
         ("rounds: 1\nrounds: 2\n", "line 2: the key rounds is given twice"),
         ("client:\n\tsteps: 2\n", "Use spaces"),
         ("a: " + "[" * 5000, "nested"),
-        ("a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(30)), "expands"),
+        (
+            "a0: &a0 [1, 1]\n"
+            + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(30)),
+            "expands",
+        ),
         ("#" * 2**21, "larger than 1 MiB"),
     ],
     ids=["twice", "tab", "deep", "aliases", "large"],

@@ -43,14 +43,21 @@ class Lazy(Mapping):
 
 def each(make):
     data = toys.clients()
-    return {"train": {id: make(*own) for id, own in data["train"].items()}, "test": make(*data["test"])}
+    return {
+        "train": {id: make(*own) for id, own in data["train"].items()},
+        "test": make(*data["test"]),
+    }
 
 
 SOURCES = {
     "dataset": lambda: each(Pairs),
-    "subset": lambda: each(lambda x, y: Subset(TensorDataset(x.flip(0), y.flip(0)), range(len(y) - 1, -1, -1))),
+    "subset": lambda: each(
+        lambda x, y: Subset(TensorDataset(x.flip(0), y.flip(0)), range(len(y) - 1, -1, -1))
+    ),
     "numpy": lambda: each(lambda x, y: (x.double().numpy(), y.numpy())),
-    "hugging face": lambda: each(lambda x, y: datasets.Dataset.from_dict({"x": x.tolist(), "label": y.tolist()})),
+    "hugging face": lambda: each(
+        lambda x, y: datasets.Dataset.from_dict({"x": x.tolist(), "label": y.tolist()})
+    ),
     "lazy mapping": lambda: toys.clients() | {"train": Lazy(toys.clients()["train"])},
 }
 
@@ -64,7 +71,9 @@ def test_a_dataset_trains_as_its_tensors(source, train):
 def test_random_transforms_do_not_depend_on_workers_or_executor(train):
     options = {"model": toys.mlp, "data": lambda: each(lambda x, y: Pairs(x, y, noise=1.0))}
     ahead = train(toys.config(executor="stacked"), "data.workers=2", **options)
-    assert_same_run(ahead, train(toys.config(executor="sequential"), "data.workers=0", **options), 1e-5)
+    assert_same_run(
+        ahead, train(toys.config(executor="sequential"), "data.workers=0", **options), 1e-5
+    )
 
 
 def test_items_of_varying_length_need_a_collate_function(train):
@@ -95,7 +104,11 @@ def test_an_image_tree_trains_as_its_pixels(train, tmp_path):
             pixels.append(torch.tensor(grey).expand(3, 8, 8) / 255)
         given[client] = torch.stack(pixels), torch.arange(2)
     data = {"name": "image_folder", "path": root, "size": 8, "transform": "resize"}
-    assert_same_run(train(toys.config(model="linear", data=data)), train(toys.config(model="linear"), data={"train": given}), 1e-6)
+    assert_same_run(
+        train(toys.config(model="linear", data=data)),
+        train(toys.config(model="linear"), data={"train": given}),
+        1e-6,
+    )
     (root / "b/dog/one.PNG").write_bytes(b"\x89PNG broken")
     with pytest.raises(covey.ConfigError, match=r"b/dog/one\.PNG is broken"):
         train(toys.config(model="linear", data=data))
@@ -106,7 +119,9 @@ def test_imagenets_transforms_crop_the_centre_and_train_on_random_crops(tmp_path
     image = Image.new("RGB", (512, 256), "black")
     image.paste("white", (142, 14, 370, 242))  # Just covers the centre's 224 pixels.
     image.save(tmp_path / "class/a.png")
-    samples = loaded({"name": "image_folder", "path": tmp_path, "split": {"clients": 1}, "workers": 0}).train
+    samples = loaded(
+        {"name": "image_folder", "path": tmp_path, "split": {"clients": 1}, "workers": 0}
+    ).train
     white = (1 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
     torch.testing.assert_close(tensors(samples)[0][0], white.view(3, 1, 1).expand(3, 224, 224))
     assert len({tensors(samples, number)[0].sum().item() for number in range(4)}) > 2
@@ -121,4 +136,7 @@ def test_a_folder_of_texts_trains_as_its_bytes(train, tmp_path):
         given[name] = windows[:, :-1], windows[:, 1:]
     options = {"model": lambda: nn.Sequential(nn.Embedding(256, 4), nn.Linear(4, 256))}
     data = {"name": "text", "path": tmp_path / "texts", "context": 4}
-    assert_same_run(train(toys.config(data=data), **options), train(toys.config(), data={"train": given}, **options))
+    assert_same_run(
+        train(toys.config(data=data), **options),
+        train(toys.config(), data={"train": given}, **options),
+    )

@@ -9,11 +9,18 @@ from tests.support import toys
 from tests.support.places import LEAF, needs_leaf
 from tests.support.reading import loaded, tensors
 
-USERS = {"zoe": {"x": [[1, 2, 3, 4], [5, 6, 7, 8]], "y": [3.0, 1.0]}, "amy": {"x": [[0, 0, 1, 1]], "y": [1.0]}}
+USERS = {
+    "zoe": {"x": [[1, 2, 3, 4], [5, 6, 7, 8]], "y": [3.0, 1.0]},
+    "amy": {"x": [[0, 0, 1, 1]], "y": [1.0]},
+}
 
 
 def write(path, users=USERS, **changes):
-    tree = {"users": list(users), "num_samples": [len(user["x"]) for user in users.values()], "user_data": users}
+    tree = {
+        "users": list(users),
+        "num_samples": [len(user["x"]) for user in users.values()],
+        "user_data": users,
+    }
     path.parent.mkdir(exist_ok=True)
     path.write_text(json.dumps(tree | changes))
     return path
@@ -21,7 +28,11 @@ def write(path, users=USERS, **changes):
 
 def read(path, **keys):
     data = loaded({"name": "leaf", "path": path, **keys})
-    return list(data.train.ids), *(tensor.tolist() for tensor in tensors(data.train)), data.info.classes
+    return (
+        list(data.train.ids),
+        *(tensor.tolist() for tensor in tensors(data.train)),
+        data.info.classes,
+    )
 
 
 EXPECTED = (["zoe", "amy"], [[1, 2, 3, 4], [5, 6, 7, 8], [0, 0, 1, 1]], [3, 1, 1], 4)
@@ -31,7 +42,12 @@ EXPECTED = (["zoe", "amy"], [[1, 2, 3, 4], [5, 6, 7, 8], [0, 0, 1, 1]], [3, 1, 1
 def test_the_published_file_trains_as_its_tensors(train):
     tree = json.loads(LEAF.read_text())
     own = {id: tree["user_data"][id] for id in tree["users"]}
-    given = {"train": {id: (torch.tensor(user["x"]), torch.tensor(user["y"]).long()) for id, user in own.items()}}
+    given = {
+        "train": {
+            id: (torch.tensor(user["x"]), torch.tensor(user["y"]).long())
+            for id, user in own.items()
+        }
+    }
     result = train(toys.config(model="linear", data={"name": "leaf", "path": LEAF}))
     assert result.summary["clients"] == 30
     toys.assert_same_run(result, train(toys.config(model="linear"), data=given))
@@ -50,10 +66,15 @@ def test_the_data_decides_over_num_samples(tmp_path, caplog):
 
 
 def test_a_user_in_two_files_is_one_client_and_may_lack_a_test(tmp_path):
-    first, second = ({key: values[i : i + 1] for key, values in USERS["zoe"].items()} for i in (0, 1))
+    first, second = (
+        {key: values[i : i + 1] for key, values in USERS["zoe"].items()} for i in (0, 1)
+    )
     write(tmp_path / "train/part_2.json", {"zoe": first, "amy": USERS["amy"]})
     write(tmp_path / "train/part_10.json", {"zoe": second})
-    assert read(tmp_path / "train", test_path=write(tmp_path / "test.json", {"amy": USERS["amy"]})) == EXPECTED
+    assert (
+        read(tmp_path / "train", test_path=write(tmp_path / "test.json", {"amy": USERS["amy"]}))
+        == EXPECTED
+    )
 
 
 def test_flutes_variant_in_json_and_hdf5(tmp_path):
@@ -73,7 +94,14 @@ def test_text_and_its_labels_share_a_vocabulary_on_which_the_lstm_trains(train, 
     found = loaded(data)
     vocabulary, (x, y) = found.record["vocabulary"], tensors(found.train)
     assert "".join(vocabulary[token] for token in [*x[0], y[0], y[-1]]) == "to be o!"
-    rows = train(toys.config(5, optimizer={"name": "adam", "lr": 0.02}, model={"name": "lstm", "hidden": 16}, data=data)).metrics
+    rows = train(
+        toys.config(
+            5,
+            optimizer={"name": "adam", "lr": 0.02},
+            model={"name": "lstm", "hidden": 16},
+            data=data,
+        )
+    ).metrics
     assert rows[-1]["train_loss"] < 0.7 * rows[0]["train_loss"]
     (tmp_path / "given.json").write_text('["t", "o", " "]')
     assert read(data["path"], vocabulary=tmp_path / "given.json")[1][0] == [0, 1, 2, 3, 3, 2]

@@ -29,14 +29,23 @@ def write_idx(folder, images, labels, pack):
 
 
 def assert_trains_as_tensors(train, data, images, labels, test):
-    pairs = [(torch.tensor(images[rows]) / 255, torch.tensor(labels[rows]).long()) for rows in (slice(None), test)]
+    pairs = [
+        (torch.tensor(images[rows]) / 255, torch.tensor(labels[rows]).long())
+        for rows in (slice(None), test)
+    ]
     config = {"rounds": 2, "model": "linear"}
-    toys.assert_same_run(train(config | {"data": data}), train(config, data=dict(zip(("train", "test"), pairs, strict=True))))
+    toys.assert_same_run(
+        train(config | {"data": data}),
+        train(config, data=dict(zip(("train", "test"), pairs, strict=True))),
+    )
 
 
 @pytest.mark.parametrize("pack", [False, True])
 def test_idx_files_train_as_their_tensors(pack, train, tmp_path):
-    images, labels = RANDOM.integers(256, size=(30, 5, 4), dtype=np.uint8), np.arange(30, dtype=np.uint8) % 10
+    images, labels = (
+        RANDOM.integers(256, size=(30, 5, 4), dtype=np.uint8),
+        np.arange(30, dtype=np.uint8) % 10,
+    )
     write_idx(tmp_path, images, labels, pack)
     data = {"name": "mnist", "path": tmp_path}
     assert_trains_as_tensors(train, data, images[:, None], labels, slice(None))
@@ -47,7 +56,10 @@ def test_idx_files_train_as_their_tensors(pack, train, tmp_path):
 
 
 def write_cifar(folder, classes):
-    images, labels = RANDOM.integers(256, size=(100, 3072), dtype=np.uint8), np.arange(100, dtype=np.uint8)[::-1] % classes
+    images, labels = (
+        RANDOM.integers(256, size=(100, 3072), dtype=np.uint8),
+        np.arange(100, dtype=np.uint8)[::-1] % classes,
+    )
     records = np.column_stack([*[labels // 5] * (classes == 100), labels, images])
     names = ["train.bin"] if classes == 100 else [f"data_batch_{n}.bin" for n in range(1, 6)]
     folder.mkdir()
@@ -60,7 +72,9 @@ def write_cifar(folder, classes):
 @pytest.mark.parametrize("classes", [10, 100])
 def test_cifar_files_train_as_their_tensors(classes, train, tmp_path):
     images, labels = write_cifar(tmp_path / "unpacked", classes)
-    assert_trains_as_tensors(train, {"name": f"cifar{classes}", "path": tmp_path}, images, labels, slice(9))
+    assert_trains_as_tensors(
+        train, {"name": f"cifar{classes}", "path": tmp_path}, images, labels, slice(9)
+    )
 
 
 def test_a_download_is_checked_unpacked_and_cached(tmp_path):
@@ -73,12 +87,18 @@ def test_a_download_is_checked_unpacked_and_cached(tmp_path):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/"
         with pytest.raises(covey.ConfigError, match="does not match"):
-            published.fetch("cifar10", published.Download(url, {"c.tar.gz": f"md5:{'0' * 32}"}), tmp_path / "cache")
+            published.fetch(
+                "cifar10",
+                published.Download(url, {"c.tar.gz": f"md5:{'0' * 32}"}),
+                tmp_path / "cache",
+            )
         source = published.Download(url, {"c.tar.gz": f"md5:{digest}"})
         published.fetch("cifar10", source, tmp_path / "cache")
         server.shutdown()
     folder = published.fetch("cifar10", source, tmp_path / "cache")
-    assert torch.equal(tensors(loaded({"name": "cifar10", "path": folder}).test)[0], torch.tensor(images[:9]) / 255)
+    assert torch.equal(
+        tensors(loaded({"name": "cifar10", "path": folder}).test)[0], torch.tensor(images[:9]) / 255
+    )
 
 
 @needs_fashion

@@ -22,7 +22,9 @@ def split(**how):
 
 
 def by_class(samples):
-    return torch.stack([own.bincount(minlength=10) for own in tensors(samples)[1].split(samples.sizes.tolist())])
+    return torch.stack(
+        [own.bincount(minlength=10) for own in tensors(samples)[1].split(samples.sizes.tolist())]
+    )
 
 
 @pytest.mark.parametrize("alpha", [0.001, 0.5, 10_000])
@@ -59,7 +61,9 @@ def test_data_that_names_its_clients_takes_no_split():
 
 @given(st.integers(1, 500), st.integers(0, 2**62))
 def test_a_shuffle_is_a_permutation(size, key):
-    assert sorted(shuffled(np.arange(size), np.full(size, size), np.full(size, key))) == list(range(size))
+    assert sorted(shuffled(np.arange(size), np.full(size, size), np.full(size, key))) == list(
+        range(size)
+    )
 
 
 @pytest.mark.parametrize("name", ["mixup", "cutmix"])
@@ -72,10 +76,14 @@ def test_mixed_labels_are_in_the_proportion_of_the_pixels(name, seed):
 
 def test_crops_and_flips_are_shifts_and_mirrors():
     image = torch.arange(1.0, 10).view(1, 3, 3)
-    batch = Recipe([RandomCrop(padding=1), Flip()], 2)(Batch(image.expand(400, 1, 3, 3), torch.zeros(400)), 0)
+    batch = Recipe([RandomCrop(padding=1), Flip()], 2)(
+        Batch(image.expand(400, 1, 3, 3), torch.zeros(400)), 0
+    )
     padded = torch.nn.functional.pad(image, [1] * 4)
     crops = [padded[:, top : top + 3, left : left + 3] for top in range(3) for left in range(3)]
-    assert {str(found) for found in batch.inputs} == {str(t) for crop in crops for t in (crop, crop.flip(2))}
+    assert {str(found) for found in batch.inputs} == {
+        str(t) for crop in crops for t in (crop, crop.flip(2))
+    }
 
 
 def test_normalize_applies_to_evaluation_too():

@@ -16,11 +16,14 @@ SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
 SPELLINGS = {
     "clean": CLEAN.encode(),
     "mark and crlf": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "mixed line ends": CLEAN.replace("\n", "\r\n", 2).encode(),
     "semicolons": SEMICOLONS.encode(),
     "thousands": SEMICOLONS.replace("1234,5", "1.234,5").encode(),
     "quoted thousands": CLEAN.replace("1234.5", '"1,234.5"').encode(),
     "tabs in utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
-    "title and blanks": ("Messwerte für März;;;\n\n" + SEMICOLONS.replace("\nNA", "\n;;;\n\nNA") + "\n").encode("cp1252"),
+    "title and blanks": (
+        "Messwerte für März;;;\n\n" + SEMICOLONS.replace("\nNA", "\n;;;\n\nNA") + "\n"
+    ).encode("cp1252"),
     "retyped": CLEAN.replace("site", "Site").replace("label", "LABEL").replace(",", ", ").encode(),
 }
 
@@ -52,7 +55,10 @@ def test_a_table_trains_as_its_tensors(suffix, train, tmp_path, capsys):
     x, y = torch.tensor(X), torch.tensor(Y)
     given = {"train": {"007": (x[:2], y[:2]), "7": (x[2:3], y[2:3]), "NA": (x[3:], y[3:])}}
     config = toys.config(lr=1e-4, model="linear")
-    toys.assert_same_run(train(config | {"data": table(tmp_path / f"t.{suffix}")}, quiet=False), train(config, data=given))
+    toys.assert_same_run(
+        train(config | {"data": table(tmp_path / f"t.{suffix}")}, quiet=False),
+        train(config, data=given),
+    )
     assert "Features: height, weight" in capsys.readouterr().out
 
 
@@ -76,6 +82,12 @@ def test_a_flaw_is_named(text, cause, read):
         read(text)
 
 
+def test_ids_stay_text_but_two_that_look_alike_are_pointed_out(read, caplog):
+    data = read("site,x,label\nZürich,1,a\nZu\u0308rich,2,b\nZÜRICH,3,a\n")
+    assert (list(data.train.ids), data.train.sizes.tolist()) == (["Zürich", "ZÜRICH"], [2, 1])
+    assert "both 'Zürich' and 'ZÜRICH'" in caplog.text
+
+
 def test_a_file_past_the_limit_is_refused_without_reading_it(tmp_path):
     with (tmp_path / "huge.csv").open("wb") as file:
         file.truncate(17 << 30)
@@ -84,11 +96,20 @@ def test_a_file_past_the_limit_is_refused_without_reading_it(tmp_path):
 
 
 def test_scaling_and_filling_are_fitted_on_the_training_rows(read):
-    rows = "".join(f"s,{i**2},{'' if i == 3 else i},{'ab'[i % 2]},note,{int(i < 4)}\n" for i in range(20))
+    rows = "".join(
+        f"s,{i**2},{'' if i == 3 else i},{'ab'[i % 2]},note,{int(i < 4)}\n" for i in range(20)
+    )
     options = {"categorical": "kind", "drop": "remark", "fill": "median", "standardize": True}
-    data = read("site,x,gaps,kind,remark,label\n" + rows, holdout={"test": 0.3}, class_weights="balanced", **options)
+    data = read(
+        "site,x,gaps,kind,remark,label\n" + rows,
+        holdout={"test": 0.3},
+        class_weights="balanced",
+        **options,
+    )
     x, y = tensors(data.train)
-    torch.testing.assert_close((x[:, :2].mean(0), x[:, :2].std(0, correction=0)), (torch.zeros(2), torch.ones(2)))
+    torch.testing.assert_close(
+        (x[:, :2].mean(0), x[:, :2].std(0, correction=0)), (torch.zeros(2), torch.ones(2))
+    )
     assert x[:, 2:].sum(1).tolist() == [1] * 14
     assert data.record["class_weights"] == pytest.approx((14 / 2 / y.bincount()).tolist())
 
@@ -99,13 +120,22 @@ def test_under_mse_the_target_is_a_number(read):
 
 
 def test_predict_and_evaluate_apply_what_the_run_recorded(train, tmp_path, capsys):
-    rows = "".join(f"s{i % 3},{1000 + i},{'ab'[i % 2]},{'=low' if i < 20 else 'high'}\n" for i in range(40))
+    rows = "".join(
+        f"s{i % 3},{1000 + i},{'ab'[i % 2]},{'=low' if i < 20 else 'high'}\n" for i in range(40)
+    )
     (tmp_path / "train.csv").write_text("site,x,kind,label\n" + rows)
-    data = table(tmp_path / "train.csv", categorical="kind", standardize=True, holdout={"test": 0.2})
+    data = table(
+        tmp_path / "train.csv", categorical="kind", standardize=True, holdout={"test": 0.2}
+    )
     result = train(toys.config(20, lr=0.5, model="linear", data=data))
     (tmp_path / "new.csv").write_text("Kind;X;label\nb;1002,5;=low\nunseen;1038;=low\n")
     predict(result.path, tmp_path / "new.csv", None, best=False)
     found = list(csv.reader(io.StringIO(capsys.readouterr().out)))
     assert [row[0] for row in found] == ["prediction", "'=low", "high"]
-    assert score(result.path, [], best=False)["test_loss"] == pytest.approx(result.metrics[-1]["test_loss"])
-    assert score(result.path, [f"data.test_path={tmp_path}/new.csv"], best=False)["test_accuracy"] == 0.5
+    assert score(result.path, [], best=False)["test_loss"] == pytest.approx(
+        result.metrics[-1]["test_loss"]
+    )
+    assert (
+        score(result.path, [f"data.test_path={tmp_path}/new.csv"], best=False)["test_accuracy"]
+        == 0.5
+    )

@@ -63,26 +63,86 @@ def layers(*makers):
 IMAGE, SEQUENCE, TOKENS = {"shape": (2, 9, 8)}, {"shape": (4, 6)}, {"shape": (5,), "tokens": 7}
 WIDE = {"shape": (100,)}
 STACKABLE = {
-    "low rank": (layers(lambda: nn.Linear(100, 90), lambda: nn.ReLU(inplace=True), lambda: nn.Linear(90, 80, bias=False)), WIDE),
+    "low rank": (
+        layers(
+            lambda: nn.Linear(100, 90),
+            lambda: nn.ReLU(inplace=True),
+            lambda: nn.Linear(90, 80, bias=False),
+        ),
+        WIDE,
+    ),
     "looks ahead": (layers(nn.Flatten, lambda: nn.Linear(100, 60), nn.Tanh), WIDE),
-    "looks ahead unpadded": (layers(lambda: nn.Linear(100, 60, bias=False), lambda: nn.BatchNorm1d(60)), WIDE),
-    "pooled conv": (layers(lambda: nn.Conv2d(2, 5, 3, padding=1), lambda: nn.ReLU(inplace=True), lambda: nn.MaxPool2d(2), lambda: nn.Conv2d(5, 9, (2, 3), bias=False), lambda: nn.MaxPool2d(2)), IMAGE),
-    "strided conv": (layers(lambda: nn.Conv2d(2, 4, 3, 2, groups=2), lambda: nn.BatchNorm2d(4), nn.Tanh, lambda: nn.AvgPool2d(2)), IMAGE),
-    "reflected conv": (layers(lambda: nn.Conv2d(2, 4, 3, padding="same", padding_mode="reflect"), lambda: nn.GroupNorm(2, 4), lambda: nn.AdaptiveAvgPool2d(2)), IMAGE),
-    "strided 1 × 1 conv": (layers(lambda: nn.Conv2d(2, 4, 1), lambda: nn.Conv2d(4, 8, 1, 2)), IMAGE),
-    "conv1d": (layers(lambda: nn.Conv1d(4, 3, 2), lambda: nn.BatchNorm1d(3), nn.GELU, lambda: nn.InstanceNorm1d(3, affine=True)), SEQUENCE),
-    "norms": (layers(lambda: nn.Linear(6, 6), lambda: nn.LayerNorm(6), nn.PReLU, lambda: nn.RMSNorm(6)), SEQUENCE),
+    "looks ahead unpadded": (
+        layers(lambda: nn.Linear(100, 60, bias=False), lambda: nn.BatchNorm1d(60)),
+        WIDE,
+    ),
+    "pooled conv": (
+        layers(
+            lambda: nn.Conv2d(2, 5, 3, padding=1),
+            lambda: nn.ReLU(inplace=True),
+            lambda: nn.MaxPool2d(2),
+            lambda: nn.Conv2d(5, 9, (2, 3), bias=False),
+            lambda: nn.MaxPool2d(2),
+        ),
+        IMAGE,
+    ),
+    "strided conv": (
+        layers(
+            lambda: nn.Conv2d(2, 4, 3, 2, groups=2),
+            lambda: nn.BatchNorm2d(4),
+            nn.Tanh,
+            lambda: nn.AvgPool2d(2),
+        ),
+        IMAGE,
+    ),
+    "reflected conv": (
+        layers(
+            lambda: nn.Conv2d(2, 4, 3, padding="same", padding_mode="reflect"),
+            lambda: nn.GroupNorm(2, 4),
+            lambda: nn.AdaptiveAvgPool2d(2),
+        ),
+        IMAGE,
+    ),
+    "strided 1 × 1 conv": (
+        layers(lambda: nn.Conv2d(2, 4, 1), lambda: nn.Conv2d(4, 8, 1, 2)),
+        IMAGE,
+    ),
+    "conv1d": (
+        layers(
+            lambda: nn.Conv1d(4, 3, 2),
+            lambda: nn.BatchNorm1d(3),
+            nn.GELU,
+            lambda: nn.InstanceNorm1d(3, affine=True),
+        ),
+        SEQUENCE,
+    ),
+    "norms": (
+        layers(lambda: nn.Linear(6, 6), lambda: nn.LayerNorm(6), nn.PReLU, lambda: nn.RMSNorm(6)),
+        SEQUENCE,
+    ),
     "embedding": (layers(lambda: nn.Embedding(7, 4, padding_idx=2)), TOKENS),
-    "transformer": (layers(lambda: nn.TransformerEncoderLayer(6, 2, 8, 0.0, batch_first=True)), SEQUENCE),
+    "transformer": (
+        layers(lambda: nn.TransformerEncoderLayer(6, 2, 8, 0.0, batch_first=True)),
+        SEQUENCE,
+    ),
     "gpt": ({"name": "gpt", "layers": 2, "width": 8, "heads": 2}, TOKENS),
     "resnet": ({"name": "resnet", "width": 4, "stages": [1, 1]}, IMAGE),
     "swin": ({"name": "swin", "width": 6, "stages": [2, 1], "patch": 1, "window": 4}, IMAGE),
     "mixes samples": (lambda: Custom(lambda _, h, x: h - h.mean(0)), {}),
     "mixes faintly": (lambda: Custom(lambda _, h, x: h + 1e-3 * h.sum(0)), {}),
-    "mixes behind a closed gate": (lambda: Custom(lambda self, h, x: h + self.gate * h.roll(1, 0)), {}),
+    "mixes behind a closed gate": (
+        lambda: Custom(lambda self, h, x: h + self.gate * h.roll(1, 0)),
+        {},
+    ),
     "divides by the batch size": (lambda: Custom(lambda _, h, x: h / len(h)), {}),
-    "branches on the batch size": (lambda: Custom(lambda _, h, x: h.tanh() if len(h) == 2 else h), {}),
-    "reads its weight": (lambda: Custom(lambda self, h, x: h + x @ self.first.weight.T / self.head.weight.norm()), {}),
+    "branches on the batch size": (
+        lambda: Custom(lambda _, h, x: h.tanh() if len(h) == 2 else h),
+        {},
+    ),
+    "reads its weight": (
+        lambda: Custom(lambda self, h, x: h + x @ self.first.weight.T / self.head.weight.norm()),
+        {},
+    ),
     "detaches": (lambda: Custom(lambda _, h, x: h * h.detach().sigmoid()), {}),
 }
 UNSTACKABLE = {

@@ -31,7 +31,10 @@ def test_builtins_have_their_published_sizes(model, info, count):
 
 
 def test_gpt_never_looks_ahead():
-    model, tokens = Gpt(9, 6, 9, width=8, heads=2), torch.tensor([[1, 2, 3, 4, 5, 6], [1, 2, 3, 0, 0, 0]])
+    model, tokens = (
+        Gpt(9, 6, 9, width=8, heads=2),
+        torch.tensor([[1, 2, 3, 4, 5, 6], [1, 2, 3, 0, 0, 0]]),
+    )
     logits = model(tokens)
     torch.testing.assert_close(logits[0, :3], logits[1, :3])
     assert not torch.allclose(logits[0, 3], logits[1, 3])
@@ -51,20 +54,36 @@ def test_a_shifted_swin_block_joins_neighbours_but_not_opposite_edges():
 
 SMALL = {"hidden_size": 8, "num_hidden_layers": 4, "num_attention_heads": 2, "intermediate_size": 8}
 TASKS = {
-    "causal_lm": ("AutoModelForCausalLM", lambda: transformers.GPT2Config(vocab_size=7, n_embd=8, n_layer=4, n_head=2)),
-    "sequence_classification": ("AutoModelForSequenceClassification", lambda: transformers.BertConfig(vocab_size=7, **SMALL)),
-    "image_classification": ("AutoModelForImageClassification", lambda: transformers.ViTConfig(image_size=8, patch_size=4, **SMALL)),
+    "causal_lm": (
+        "AutoModelForCausalLM",
+        lambda: transformers.GPT2Config(vocab_size=7, n_embd=8, n_layer=4, n_head=2),
+    ),
+    "sequence_classification": (
+        "AutoModelForSequenceClassification",
+        lambda: transformers.BertConfig(vocab_size=7, **SMALL),
+    ),
+    "image_classification": (
+        "AutoModelForImageClassification",
+        lambda: transformers.ViTConfig(image_size=8, patch_size=4, **SMALL),
+    ),
 }
 
 
 def items(task):
-    data = toys.clients((6, 7), **({"shape": (3, 8, 8)} if "image" in task else {"shape": (5,), "tokens": 7}))
+    data = toys.clients(
+        (6, 7), **({"shape": (3, 8, 8)} if "image" in task else {"shape": (5,), "tokens": 7})
+    )
 
     def listed(x, y):
         key = "pixel_values" if "image" in task else "input_ids"
-        return [{key: a, "labels": a if task == "causal_lm" else b} for a, b in zip(x, y, strict=True)]
+        return [
+            {key: a, "labels": a if task == "causal_lm" else b} for a, b in zip(x, y, strict=True)
+        ]
 
-    return {"train": {id: listed(*own) for id, own in data["train"].items()}, "test": listed(*data["test"])}
+    return {
+        "train": {id: listed(*own) for id, own in data["train"].items()},
+        "test": listed(*data["test"]),
+    }
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -88,7 +107,12 @@ def test_lora_sends_only_its_adapters(train):
     result = train(toys.config(2, optimizer="adamw"), model=model, data=items("causal_lm"))
     assert result.metrics[0]["bytes_sent"] == 2 * 4 * 4 * (2 * 8 + 2 * 24)
     first = toys.built(model).state_dict()
-    assert all(torch.equal(t, first[name]) == ("lora" not in name) for name, t in result.model.state_dict().items())
+    assert all(
+        torch.equal(t, first[name]) == ("lora" not in name)
+        for name, t in result.model.state_dict().items()
+    )
     tokens = torch.stack([item["input_ids"] for item in items("causal_lm")["test"]])
-    loss = functional.cross_entropy(result.model(tokens).logits[:, :-1].transpose(1, 2), tokens[:, 1:])
+    loss = functional.cross_entropy(
+        result.model(tokens).logits[:, :-1].transpose(1, 2), tokens[:, 1:]
+    )
     assert result.metrics[-1]["test_loss"] == pytest.approx(loss.item(), abs=1e-5)

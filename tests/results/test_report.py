@@ -21,9 +21,20 @@ def runs(train):
 
     def run(*overrides, **options):
         config = toys.config(2, metrics={"name": metric, "label": HOSTILE})
-        return train(config, "data.holdout.val=0.3", *overrides, model=toys.Residual, data=toys.clients, **options).path
+        return train(
+            config,
+            "data.holdout.val=0.3",
+            *overrides,
+            model=toys.Residual,
+            data=toys.clients,
+            **options,
+        ).path
 
-    found = [run(), run("seed=1"), run("topology=ring", "privacy={name: local, clip: 1, epsilon: 9}")]
+    found = [
+        run(),
+        run("seed=1"),
+        run("topology=ring", "privacy={name: local, clip: 1, epsilon: 9}"),
+    ]
     found.append(run("subnetworks={modules: 'layers.*', keep: 0.6}", stop_after=1))
     (found[-1] / "summary.json").unlink()  # As while it is still going, in the middle of a line.
     with (found[-1] / "metrics.jsonl").open("a") as file:
@@ -37,20 +48,39 @@ def test_runs_that_differ_only_in_seed_are_one_setting(runs):
     header, *rows = comparison.table(found)
     first = dict(zip(header, rows[0], strict=True))
     assert first["best test_loss"] == min(row["test_loss"] for row in covey.load(runs[0]).metrics)
-    assert (first["topology.name"], "rounds" in first, rows[3][header.index("status")]) == ("star", False, "unfinished")
+    assert (first["topology.name"], "rounds" in first, rows[3][header.index("status")]) == (
+        "star",
+        False,
+        "unfinished",
+    )
 
 
 @needs_program("chromium")
 def test_the_page_is_self_contained_and_names_stay_text(runs, tmp_path):
     page = write_report(runs, tmp_path / "report.html", tmp_path / "figures")
-    flags = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
-    flags += ["--disable-background-networking", "--disable-component-update", f"--user-data-dir={tmp_path}/profile"]
+    flags = [
+        "--headless",
+        "--no-sandbox",
+        "--disable-gpu",
+        "--disable-quic",
+        "--no-first-run",
+        "--disable-sync",
+    ]
+    flags += [
+        "--disable-background-networking",
+        "--disable-component-update",
+        f"--user-data-dir={tmp_path}/profile",
+    ]
     dom = call("chromium", *flags, "--dump-dom", page.as_uri()).stdout
     sections = ["Learning", "Spread over clients", "Agreement", "Privacy spent", "Label skew", "Who holds which block", "The graph", "Where the time went", "Config"]  # fmt: skip
     assert re.findall("<h2>(.*)</h2>", dom) == sections
     assert "last test_&lt;img src=x" in dom
     sources = re.findall(r'<img alt="[^"]*" src="data:image/svg\+xml;base64,([^"]+)"', dom)
-    assert len(sources) == len(re.findall(r"<figure>", dom)) == len(list(tmp_path.glob("figures/*.pdf")))
+    assert (
+        len(sources)
+        == len(re.findall(r"<figure>", dom))
+        == len(list(tmp_path.glob("figures/*.pdf")))
+    )
     assert all(b"<svg" in base64.b64decode(source) for source in sources)
 
 

@@ -144,7 +144,15 @@ def test_error_feedback_keeps_the_mean_and_brings_the_clients_together(train):
 
 @pytest.mark.parametrize(
     ("name", "clients", "gap"),
-    [("ring", 8, 0.19526), ("ring", 16, 0.05075), ("ring", 64, 0.00321), ("torus", 16, 0.4), ("torus", 64, 0.11716), ("exponential", 16, 0.4), ("exponential", 64, 0.28571)],
+    [
+        ("ring", 8, 0.19526),
+        ("ring", 16, 0.05075),
+        ("ring", 64, 0.00321),
+        ("torus", 16, 0.4),
+        ("torus", 64, 0.11716),
+        ("exponential", 16, 0.4),
+        ("exponential", 64, 0.28571),
+    ],
 )
 def test_spectral_gaps(name, clients, gap):
     assert graph(name, clients).spectral_gap() == pytest.approx(gap, abs=1e-5)
@@ -198,7 +206,9 @@ def test_a_graph_that_cannot_work_is_refused_with_the_cause(how, clients, cause)
 def test_an_edge_file_as_people_type_it(encoding, tmp_path):
     path = tmp_path / "edges.txt"
     path.write_text(
-        "source,target\r\n# a comment\r\n0, 1\r\n\r\n1\t2  # more\r\n1 0\r\n", encoding, newline=""
+        "source,target\r\n# a comment\r\n0, 1\r\n\r\n1\t2  # more\r\n1.0e+00 0\r\n",
+        encoding,
+        newline="",
     )
     assert read_edges(path, 3) == [(0, 1), (1, 2), (1, 0)]
     assert graph({"name": "edges", "path": path}, 3).union().sum() == 4
@@ -206,7 +216,9 @@ def test_an_edge_file_as_people_type_it(encoding, tmp_path):
         read_edges(path, 2)
 
 
-@pytest.mark.parametrize("text", ["0 1\n1 2 3\n", "0 l\n1 2\n", "0 1\n-1 2\n"])
+@pytest.mark.parametrize(
+    "text", ["0 1\n1 2 3\n", "0 l\n1 2\n", "about 0,1\n", "0.5 1\n", "0 1\n-1 2\n"]
+)
 def test_a_line_that_is_no_edge_is_named(text, tmp_path):
     (tmp_path / "edges.txt").write_text(text)
     with pytest.raises(covey.ConfigError, match="should be two node numbers"):

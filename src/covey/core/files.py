@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gzip
 import math
+import unicodedata
 import zlib
 from pathlib import Path
 
@@ -44,8 +45,8 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 
 def decode(content: bytes, path: Path) -> str:
-    """Turn a text file's bytes into text."""
+    """Turn a text file's bytes into text, with each accented letter spelt one way."""
     text = charset_normalizer.from_bytes(content, cp_isolation=ENCODINGS, threshold=10).best()
     if text is None:
         raise ConfigError(f"{path} is not text. Save it as UTF-8.")
-    return str(text)
+    return unicodedata.normalize("NFC", str(text))

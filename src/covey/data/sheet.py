@@ -161,7 +161,7 @@ def opened(path: Path, expected: Sequence[str], header: int | None) -> Iterator[
             if start == b"PAR1" or path.suffix.lower() == ".parquet":
                 _parquet(sheet)
             else:
-                _csv(sheet, _as_utf8(path, stack), expected, header)
+                _csv(sheet, _tidied(path, stack), expected, header)
             yield sheet
         except (duckdb.Error, csv.Error) as error:
             cause = str(error).split("Possible ")[0].strip()[:600]
@@ -174,14 +174,23 @@ def _parquet(sheet: Sheet) -> None:
     sheet.source = f"{table} t({', '.join(f'c{i}' for i in range(len(sheet.names)))})"
 
 
-def _as_utf8(path: Path, stack: ExitStack) -> Path:
-    """Return the file, or a copy of it in the one encoding that DuckDB reads by itself."""
+def _chunks(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
-        if all(chunk.isascii() for chunk in iter(lambda: file.read(1 << 20), b"")):
-            return path
-    copy = Path(stack.enter_context(tempfile.TemporaryDirectory()), "table.csv")
-    copy.write_text(decode(read_bytes(path, MAX_BYTES), path), "utf-8", newline="")
-    return copy
+        while chunk := file.read(1 << 20):
+            yield chunk + file.readline(MAX_LINE)
+
+
+def _tidied(path: Path, stack: ExitStack) -> Path:
+    """Return the file, or a copy in UTF-8 with one kind of line end, as DuckDB needs it."""
+    crlf = b"\r" in next(_chunks(path), b"")
+    for chunk in _chunks(path):
+        even = chunk.count(b"\r\n") == chunk.count(b"\n") > 0 if crlf else b"\r" not in chunk
+        if not even or not chunk.isascii():
+            copy = Path(stack.enter_context(tempfile.TemporaryDirectory()), "table.csv")
+            text = decode(read_bytes(path, MAX_BYTES), path)
+            copy.write_text(text.replace("\r\n", "\n").replace("\r", "\n"), "utf-8", newline="")
+            return copy
+    return path
 
 
 def _csv(sheet: Sheet, file: Path, expected: Sequence[str], header: int | None) -> None:
@@ -216,5 +225,4 @@ def _csv(sheet: Sheet, file: Path, expected: Sequence[str], header: int | None) 
 
 def _one_line_each(file: Path) -> bool:
     """Without quotes no cell spans lines, which DuckDB needs to pad short rows in parallel."""
-    with file.open("rb") as raw:
-        return not any(b'"' in chunk for chunk in iter(lambda: raw.read(1 << 20), b""))
+    return not any(b'"' in chunk for chunk in _chunks(file))

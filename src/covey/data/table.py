@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,6 +60,16 @@ def _features(sheet: sheets.Sheet, how: Table) -> list[str]:
     return [sheet.names[i] for i in chosen]
 
 
+def _alike(labels: Sequence[str]) -> tuple[str, str] | None:
+    """Find two labels that may be one, typed two ways."""
+    seen: dict[str, str] = {}
+    for label in labels:
+        plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        if (other := seen.setdefault(plain, label)) != label:
+            return other, label
+    return None
+
+
 def _read(sheet: sheets.Sheet, how: Table, numeric: Sequence[str], text: Sequence[str]) -> _Columns:
     place = {name: sheet.find(name, "the config") for name in (*numeric, *text)}
     numbers, words = sheet.read([place[n] for n in numeric], [place[n] for n in text], how.decimal)
@@ -73,6 +84,10 @@ def _read(sheet: sheets.Sheet, how: Table, numeric: Sequence[str], text: Sequenc
         if name in (how.client, how.target) and "" in labels:
             cell = sheet.where(int((codes == labels.index("")).argmax()), place[name])
             raise ConfigError(f"{cell} is empty. Fill it in, or remove the row.")
+        if name != how.target and (pair := _alike(labels)):
+            log.warning(
+                "%s: the column %s has both %r and %r, which count as two.", sheet.path, name, *pair
+            )
     return _Columns(
         sheet.path, dict(zip(numeric, numbers, strict=True)), dict(zip(text, words, strict=True))
     )
@@ -142,13 +157,11 @@ def _classes(files: Sequence[_Columns], how: Table, known: Sequence[str]) -> lis
             f"data.target {how.target} has {len(classes):,} different values, too many for "
             "classes. To predict a number, set loss: mse."
         )
-    folded: dict[str, str] = {}
-    for name in classes:
-        if (other := folded.setdefault(name.casefold(), name)) != name and len(name) > 1:
-            raise ConfigError(
-                f"{files[0].path}: the column {how.target} has both {other} and {name}. "
-                "Spell them alike if they are one class, or rename one."
-            )
+    if pair := _alike([name for name in classes if len(name) > 1]):  # Letters have two cases.
+        raise ConfigError(
+            f"{files[0].path}: the column {how.target} has both {pair[0]} and {pair[1]}. "
+            "Spell them alike if they are one class, or rename one."
+        )
     for file in files:
         values, codes = file.words[how.target]
         file.numbers[how.target] = np.array([numbers[spelt[value]] for value in values])[codes]

@@ -112,7 +112,9 @@ class Buckets:
                     self._reached.discard(name)
                     continue
                 if gradient is not view:
-                    gradient = self.parameters[name].grad = laid_out_like(gradient, self.parameters[name])
+                    gradient = self.parameters[name].grad = laid_out_like(
+                        gradient, self.parameters[name]
+                    )
                     view.copy_(local(gradient).detach().to_dense())
                 if not self._was_reset:  # The user's loop may have kept it from an earlier pass.
                     self._reached.add(name)

@@ -9,7 +9,7 @@ from covey.core.files import GIB, decode, read_bytes
 from covey.errors import ConfigError
 
 MAX_BYTES = GIB // 4
-_NODE = r"""["']?([0-9]{1,18})(?:[.]0+)?["']?"""
+_NODE = r"""["']?([0-9]{1,15}(?:[.][0-9]+)?(?:[eE][+]?[0-9]{1,2})?)["']?"""
 # networkx writes {} after an edge without attributes.
 _EDGE = re.compile(rf"[(\[]?{_NODE}[\s,;|]+{_NODE}[)\]]?(?:\s+\{{\}})?")
 
@@ -19,8 +19,9 @@ def read_edges(path: Path, clients: int) -> list[tuple[int, int]]:
     edges: list[tuple[int, int]] = []
     for number, whole in enumerate(decode(read_bytes(path, MAX_BYTES), path).splitlines(), 1):
         line = re.split(r"#|%|//", whole)[0].strip().strip(",;| \t")
-        if match := _EDGE.fullmatch(line):
-            edges.append((int(match[1]), int(match[2])))
+        ends = [float(end) for end in match.groups()] if (match := _EDGE.fullmatch(line)) else []
+        if ends and all(end.is_integer() for end in ends):  # NumPy saves 1 as 1.000e+00.
+            edges.append((int(ends[0]), int(ends[1])))
             if max(edges[-1]) >= clients:
                 raise ConfigError(
                     f"{path}, line {number} names node {max(edges[-1])}, but the data has "
@@ -33,7 +34,6 @@ def read_edges(path: Path, clients: int) -> list[tuple[int, int]]:
 
 def _is_heading(line: str) -> bool:
     """An edge with a typing error, such as `0 l`, must not pass for one."""
-    cells = re.split(r"[\s,;|]+", line)
-    return len(re.findall(r"[^\W\d]", line)) >= 2 and not (
-        len(cells) <= 2 and any(cell.strip("\"'").isdecimal() for cell in cells)
-    )
+    cells = re.split(r"[,;|\t]+" if re.search(r"[,;|\t]", line) else " +", line)
+    has_node = len(cells) <= 2 and any(cell.strip("\"' ").isdecimal() for cell in cells)
+    return not has_node and len(re.findall(r"[^\W\deE]", line)) >= 1

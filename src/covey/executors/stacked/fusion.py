@@ -64,7 +64,10 @@ def first_layers(trace: Trace) -> set[str]:
         (op,), weight = calls, calls[0].inputs[1:2]
         if op.function is functional.linear and op.inputs[0] == source:
             found = {trace.named[i] for i in weight if i in trace.named and len(used[i]) == 1}
-        if op.name not in ("flatten", "view", "reshape") or trace.dtypes[op.outputs[0]] != trace.dtypes[source]:
+        if (
+            op.name not in ("flatten", "view", "reshape")
+            or trace.dtypes[op.outputs[0]] != trace.dtypes[source]
+        ):
             break
         source = op.outputs[0]
     return found

@@ -109,7 +109,12 @@ class Stack:
         # The Gram matrix grows with the square of a block, so only narrow batches gain.
         steps = min(start.shape[1:]) // 4 // self._main.linear[name]
         simple = not decay and target is None and job.feed.accumulate == 1
-        if name in self._main.first and simple and start.is_cpu and min(steps, job.feed.counts.shape[1]) > 1:
+        if (
+            name in self._main.first
+            and simple
+            and start.is_cpu
+            and min(steps, job.feed.counts.shape[1]) > 1
+        ):
             self._block, self._ahead = steps, weights.Ahead(start, memory)
             return self._ahead
         return weights.InPlace(start, memory, decay + pull, target)
@@ -148,7 +153,10 @@ class Stack:
         width = batch[0].shape[1]
         if width not in self._programs:
             program = self.tools.program(self.job, self._opening.rebuilt(t[0] for t in batch))
-            same = (program.trace.reached, program.first) == (self._main.trace.reached, self._main.first)
+            same = (program.trace.reached, program.first) == (
+                self._main.trace.reached,
+                self._main.first,
+            )
             if not same or any(
                 program.linear.get(n, 1e18) > self._main.linear[n] for n in self._fused
             ):

@@ -153,13 +153,19 @@ class Ahead(InPlace):
         assert self._block is not None
         done, rows = self._first, slice(self._first, self._first + x.shape[1])
         y = self._outputs[clients, rows] + (0 if bias is None else bias[:, None])
-        return y.baddbmm_(self._gram[clients, rows, :done], self._block.slopes[clients, :done]) if done else y
+        return (
+            y.baddbmm_(self._gram[clients, rows, :done], self._block.slopes[clients, :done])
+            if done
+            else y
+        )
 
     def step(self, active: int, rate: Rate) -> None:
         assert self._block is not None
         for clients, gradient, _ in self.noted:
             place = self._block.slopes[clients, self._first : self._first + gradient.shape[1]]
-            torch.mul(gradient, -(rate if isinstance(rate, float) else rate[clients, None]), out=place)
+            torch.mul(
+                gradient, -(rate if isinstance(rate, float) else rate[clients, None]), out=place
+            )
         self.noted, self._first = [], self._first + self._stride
 
     def change(self) -> Change:

@@ -52,7 +52,9 @@ def main():
     repeats = parser.parse_args().repeats
 
     def seconds(name, variant, *settings):
-        cases = {how: partial(run_once, how[0], variant, name, *how[1:], 8) for how in settings}
+        cases = {
+            how: partial(run_once, how[0], variant, name, *how[1:], ROUNDS) for how in settings
+        }
         return [found["seconds"] for found in alternate(cases, repeats).values()]
 
     heading(

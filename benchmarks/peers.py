@@ -86,11 +86,16 @@ def compare(name, args):
             }
             settings[key] = [min(found, key=lambda how: found[how]["seconds"])]
             runs[key].append(found[settings[key][0]])
-    peers = [key for key in runs if key[0] != "covey"]
+        times = {key: own[0]["seconds"] for key, own in runs.items() if key[0] != "covey"}
+        if args.quick:
+            settings = {
+                k: v for k, v in settings.items() if times.get(k, 0) < 1.3 * min(times.values())
+            }
+    peers = [key for key in settings if key[0] != "covey"]
     fastest = min(peers, key=lambda key: statistics.median(run["seconds"] for run in runs[key]))
     for key, own in runs.items():
         ratios = [
-            peer["seconds"] / run["seconds"] for peer, run in zip(runs[fastest], own, strict=True)
+            peer["seconds"] / run["seconds"] for peer, run in zip(runs[fastest], own, strict=False)
         ]
         middle = {
             k: statistics.median(run[k] for run in own) for k in ("seconds", "accuracy", "tree_mib")
@@ -117,6 +122,9 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument(
+        "--quick", action="store_true", help="repeat no peer 1.3 times slower than another"
+    )
     parser.add_argument("--bf16", action="store_true", help="also time covey in bf16")
     args = parser.parse_args()
     for tool in args.peers:

@@ -231,7 +231,7 @@ def test_all_processes_start_from_the_weights_of_the_first(train):
     "part", [name for name in PARTS if name not in ("central", "flute", "median")]
 )
 def test_a_gpu_gives_the_result_of_a_cpu(part, train):
-    """The parts that are left out draw noise, which a GPU's generator does differently."""
+    """The parts that are left out draw noise, which differs on a GPU."""
     objects, *overrides = PARTS[part]
     given = {"model": toys.mlp, "data": toys.clients} | objects
     on_gpu = train(toys.config(), *overrides, "device=cuda", **given)

@@ -10,7 +10,7 @@ import covey
 from covey.dist.launchers import detect, first_host, tasks_per_node
 from covey.dist.mesh import Grid
 
-STEP = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "7", "SLURM_PROCID": "6", "SLURM_LOCALID": "0", "SLURM_NODEID": "3", "SLURM_STEP_NODELIST": "gpu-a[007,010-012],b3", "SLURM_STEP_TASKS_PER_NODE": "2(x3),1"}  # fmt: skip
+STEP = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "7", "SLURM_PROCID": "6", "SLURM_LOCALID": "0", "SLURM_NODEID": "3", "SLURM_STEP_NODELIST": "gpu-a[007,010-012],b3", "SLURM_STEP_TASKS_PER_NODE": "2(x3),1"}
 
 
 def test_slurms_lists():

@@ -72,7 +72,17 @@ def test_the_page_is_self_contained_and_names_stay_text(runs, tmp_path):
         f"--user-data-dir={tmp_path}/profile",
     ]
     dom = call("chromium", *flags, "--dump-dom", page.as_uri()).stdout
-    sections = ["Learning", "Spread over clients", "Agreement", "Privacy spent", "Label skew", "Who holds which block", "The graph", "Where the time went", "Config"]  # fmt: skip
+    sections = [
+        "Learning",
+        "Spread over clients",
+        "Agreement",
+        "Privacy spent",
+        "Label skew",
+        "Who holds which block",
+        "The graph",
+        "Where the time went",
+        "Config",
+    ]
     assert re.findall("<h2>(.*)</h2>", dom) == sections
     assert "last test_&lt;img src=x" in dom
     sources = re.findall(r'<img alt="[^"]*" src="data:image/svg\+xml;base64,([^"]+)"', dom)

@@ -42,7 +42,7 @@ class Separable(ABC):
         pair = (t.view(len(leaf), -1) for t in self.terms(leaf.flatten(0, 1), target.flatten(0, 1)))
         terms, weights = (t.sum(1) if real is None else t.where(real, 0).sum(1) for t in pair)
         losses = terms / weights
-        return losses.detach(), torch.autograd.grad(losses, leaf, factors.to(losses.dtype))[0]
+        return losses.detach(), torch.autograd.grad((losses * factors).sum(), leaf)[0]
 
 
 def classes_last(output: Tensor, target: Tensor) -> Tensor:

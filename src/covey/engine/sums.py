@@ -34,6 +34,8 @@ class Report:
     layout: dict[Key, tuple[tuple[int, ...], torch.dtype]]
     tops: dict[int, float]
     """By piece, the largest logarithmic weight, by which the sums have been divided."""
+    weights: dict[int, float]
+    """By piece, the sum of the weights. Sent here, it saves an exchange of its own."""
     members: dict[int, list[int]]
     """By piece, the clients whose updates are kept whole."""
 
@@ -60,6 +62,7 @@ class Sums:
         self._piece = {n: i for i, piece in enumerate(setup.shares.pieces) for n in piece.names}
         self._totals: dict[Key, Tensor] = {}
         self._tops: dict[int, Tensor] = {}
+        self._is_log = setup.aggregator.logarithmic
         self._gathers = gathers(setup.aggregator)
         self._kept: dict[int, dict[int, dict[Key, Tensor]]] = defaultdict(dict)
 
@@ -70,7 +73,7 @@ class Sums:
         return self._totals[key]
 
     def _weights(self, piece: int, sent: Contribution) -> Tensor:
-        if not self._setup.aggregator.logarithmic:
+        if not self._is_log:
             return sent.message.weight.where(sent.counts, 0)
         logs = sent.message.weight.where(sent.counts, -torch.inf)
         old = self._tops.get(piece, logs.new_tensor(-1e300))
@@ -142,6 +145,7 @@ class Sums:
         return Report(
             {key: (tuple(t.shape), t.dtype) for key, t in (kept | self._totals).items()},
             {piece: float(top) for piece, top in self._tops.items()},
+            {key[0]: float(total) for key, total in self._totals.items() if key[1] == "weight"},
             {piece: list(rows) for piece, rows in self._kept.items()},
         )
 
@@ -161,7 +165,17 @@ class Sums:
         whole = {k: v for k, v in layout.items() if self._gathers and k[1] in ("update", "buffers")}
         by_holders: dict[Ranks, list[Key]] = defaultdict(list)
         for key in layout:
-            if key not in whole:
+            if key[1] == "weight":
+                top = max(r.tops.get(key[0], -math.inf) for r in reports) if self._is_log else 0
+                each = (
+                    (r.weights[key[0]], r.tops.get(key[0], 0))
+                    for r in reports
+                    if key[0] in r.weights
+                )
+                self._total(key, (), torch.float64).fill_(
+                    sum(w * math.exp(t - top) for w, t in each)
+                )
+            elif key not in whole:
                 by_holders[holders[key[0]]].append(key)
         for ranks, keys in sorted(by_holders.items()):
             totals = {key: self._total(key, *layout[key]) for key in keys}

@@ -90,6 +90,8 @@ def curves(groups: Groups, panels: Sequence[tuple[str, str]]) -> Figure:
             if line := _curve(axes, runs, key, against, number):
                 lines[label + (f" ({len(runs)} seeds)" if len(runs) > 1 else "")] = line
         axes.set(xlabel=AXES[against], ylabel=_short(key, 40))
+        if axes.get_ylim()[1] > 1e4:  # A run that diverged would flatten all others.
+            axes.set_yscale("symlog")
         axes.grid(alpha=0.25)
         if against == "bytes_sent":
             axes.xaxis.set_major_locator(MaxNLocator(4))

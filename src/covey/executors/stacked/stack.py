@@ -37,6 +37,19 @@ class Tools:
     """Gives the program for one client's batch."""
 
 
+class _Seed(torch.autograd.Function):
+    """A scalar whose gradient with respect to `output` is `slope`."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, slope: Tensor) -> Tensor:
+        ctx.slope = slope
+        return output.new_empty(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
+        return ctx.slope, None
+
+
 class Stack:
     """Trains a job, or with `only_gradients` finds the gradients of its one step.
 
@@ -184,7 +197,8 @@ class Stack:
                 )
             output = results[0]
             self._losses[number, clients], slope = network.loss.stacked(*results, shares, real)  # type: ignore[call-arg]
-        found = torch.autograd.grad(output, leaves, slope, allow_unused=True)
+        # Given the slope as grad_outputs, autograd would spend most of a second importing SymPy.
+        found = torch.autograd.grad(_Seed.apply(output, slope), leaves, allow_unused=True)  # type: ignore[no-untyped-call]
         if self._flat.names:
             rows = [gradient.reshape(len(output), -1) for gradient in found[:-1]]
             if number % self.job.feed.accumulate:

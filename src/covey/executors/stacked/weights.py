@@ -193,7 +193,7 @@ class Factors:
         return (slopes.bmm(slopes.mT) * inputs.bmm(inputs.mT)).sum((1, 2)).clamp(min=0)
 
     def finite(self) -> Tensor:
-        return (self.slopes.abs().sum((1, 2)) * self.inputs.sum((1, 2))).isfinite()
+        return (self.slopes.sum((1, 2)) * self.inputs.sum((1, 2))).isfinite()
 
     def only(self, flags: Tensor) -> Factors:
         return Factors(choose(flags, self.slopes, 0.0), choose(flags, self.inputs, 0.0))

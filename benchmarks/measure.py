@@ -23,7 +23,7 @@ def measured(command, threads=1, env=None):
         process = psutil.Popen(list(map(str, command)), env=env, stdout=output, stderr=output)
         while True:
             with suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
-                status = process.wait(1)
+                status = process.wait(2)
                 break
             with suppress(psutil.Error):
                 peak = max(

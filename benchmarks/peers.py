@@ -85,7 +85,7 @@ def compare(name, args):
                 for how in dict.fromkeys(tried)
             }
             settings[key] = [min(found, key=lambda how: found[how]["seconds"])]
-            runs[key].append(found[settings[key][0]])
+            runs[key].append(found[settings[key][0]] | {"setting": settings[key][0]})
         times = {key: own[0]["seconds"] for key, own in runs.items() if key[0] != "covey"}
         if args.quick:
             settings = {
@@ -104,7 +104,7 @@ def compare(name, args):
             *(
                 name,
                 ", ".join(filter(None, key)),
-                "{} × {}".format(*settings[key][0]),
+                "{} × {}".format(*own[0]["setting"]),
                 middle["seconds"],
             ),
             f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",

@@ -86,7 +86,8 @@ PARTS = {
     ),
     "quantize": (
         {},
-        "compression=[{name: top_k, fraction: 0.5}, {name: quantize, bits: 2, error_feedback: true}]",
+        "compression=[{name: top_k, fraction: 0.5}, {name: quantize, bits: 2}]",
+        "compression.1.error_feedback=true",
     ),
     "personalize": (
         AWKWARD,

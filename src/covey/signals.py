@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Literal
 
 RELAYED = signal.SIGUSR2
@@ -24,7 +24,8 @@ class Asked:
         if number == signal.SIGINT:
             if self.status == "interrupted":
                 raise KeyboardInterrupt
-            os.write(2, b"\nPausing after this round. Press Ctrl-C again to stop at once.\n")
+            with suppress(OSError):
+                os.write(2, b"\nPausing after this round. Press Ctrl-C again to stop at once.\n")
         if number in (signal.SIGINT, RELAYED):
             self.status = "interrupted"
         self.status = self.status or "paused"

@@ -68,6 +68,13 @@ def test_a_dataset_trains_as_its_tensors(source, train):
     assert_same_run(train(config, data=SOURCES[source]), train(config, data=toys.clients), 1e-6)
 
 
+def test_a_dataset_of_tokens_gives_its_vocabulary():
+    info = loaded(
+        {"name": lambda: {"train": [(torch.tensor([0, 4]), torch.tensor([4, 6]))] * 10}}
+    ).info
+    assert (info.vocabulary, info.classes) == (7, 7)
+
+
 def test_random_transforms_do_not_depend_on_workers_or_executor(train):
     options = {"model": toys.mlp, "data": lambda: each(lambda x, y: Pairs(x, y, noise=1.0))}
     ahead = train(toys.config(executor="stacked"), "data.workers=2", **options)

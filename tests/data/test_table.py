@@ -68,6 +68,7 @@ def test_a_table_trains_as_its_tensors(suffix, train, tmp_path, capsys):
         (CLEAN.replace("0.25", ""), "row 2 .*column height is empty.*data.fill"),
         (CLEAN.replace("3e2", "heavy"), "row 2 .*column weight: 'heavy' is not a number"),
         (CLEAN.replace("\nNA", "\n"), "row 3 .*column site is empty"),
+        (CLEAN.replace(",9", ",NA"), "row 2 .*column label is empty"),
         (CLEAN.replace("label", "lable"), "no column label.*Did you mean lable"),
         (CLEAN.replace("weight", "height"), "2 columns named height"),
         (CLEAN + "7,1,2,3,4\n", r"table\.csv.*Line: 6"),

@@ -178,6 +178,37 @@ def test_the_run_stops_if_every_update_is_non_finite(key, train):
         train(toys.config(), key, model=Value, data=moving(math.nan, math.inf), loss=along)
 
 
+def test_a_loss_that_would_train_nothing_is_refused(train):
+    with pytest.raises(covey.ConfigError, match="Set loss: mse"):
+        train(toys.config(), model=Value, data=moving(1, 2))
+    with pytest.raises(covey.ConfigError, match="no gradient"):
+        train(
+            toys.config(), model=Value, data=moving(1, 2), loss=lambda out, _: out.detach().mean()
+        )
+
+
+def test_under_fp16_a_client_with_nan_data_is_left_out(train):
+    data = toys.clients()
+    data["train"]["c1"][0][0, 0] = math.nan
+    row = train(toys.config(1, precision="fp16"), model=toys.mlp, data=data).metrics[0]
+    assert (row["clients"], row["left_out"]) == (4, 1)
+
+
+def test_a_model_may_return_a_tuple_to_its_own_loss(train):
+    class Pair(Value):
+        def forward(self, x):
+            return super().forward(x), self.w
+
+    data = moving(1, 3)
+    result = train(
+        toys.config(1, lr=1),
+        model=Pair,
+        data=data | {"test": data["train"]},
+        loss=lambda out, y: along(out[0], y),
+    )
+    assert result.metrics[0]["test_loss"] == pytest.approx(-3 * 2)
+
+
 def test_batchnorm_on_a_batch_of_one_names_the_client_and_the_cure(train):
     with pytest.raises(covey.ConfigError, match=r"Client c1 .*client\.drop_last"):
         train(toys.config(), model=toys.Awkward, data=toys.clients((10, 11)))

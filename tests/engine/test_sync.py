@@ -67,3 +67,11 @@ def test_fp16_backs_off_from_an_overflow_and_then_learns(executor, algorithm, tr
     assert result.metrics[-1]["test_loss"] < result.metrics[0]["test_loss"]
     if algorithm == "sync_sgd":
         assert result.metrics[0]["skipped_steps"] > 0
+
+
+def test_a_finite_loss_with_a_non_finite_gradient_stops_the_run(train):
+    config = toys.config(algorithm="sync_sgd", executor="sequential")
+    with pytest.raises(covey.TrainingError, match="non-finite"):
+        train(
+            config, model=Value, data=toys.moving(0, 0), loss=lambda out, y: (out * y).sqrt().mean()
+        )

@@ -181,6 +181,26 @@ def test_a_model_that_cannot_be_stacked_runs_sequentially_and_says_why(case, tra
         train(toys.config(1, executor="stacked"), model=model, data=toys.clients)
 
 
+def test_a_batch_whose_labels_are_all_ignored_still_counts(train):
+    data = toys.clients()
+    data["train"]["c0"][1][5:10] = -100
+    runs = [
+        train(toys.config(executor=name), model=toys.mlp, data=data)
+        for name in ("stacked", "sequential")
+    ]
+    assert runs[0].metrics[0]["clients"] == 5
+    assert_same_run(*runs, 1e-5)
+
+
+def test_a_model_that_draws_from_pythons_generator_resumes_bit_for_bit(train, tmp_path):
+    options = {"model": lambda: Custom(lambda _, h, x: h * random.random()), "data": toys.clients}
+    train(toys.config(), out=tmp_path / "paused", stop_after=1, **options)
+    assert_same_run(
+        train(toys.config(), out=tmp_path / "paused", resume=True, **options),
+        train(toys.config(), **options),
+    )
+
+
 def test_a_large_model_is_left_to_the_sequential_executor(train):
     result = train(
         toys.config(1, model={"name": "mlp", "hidden": [2100, 2100]}), data=toys.clients((2, 2))

@@ -75,6 +75,18 @@ def test_kills_and_signals_at_random_moments_cost_no_bit(unbroken, tmp_path, tra
     assert_same_run(train(DIGITS, *KEYS, out=out, resume=True, procs=2), unbroken)
 
 
+def test_sigterm_to_the_whole_job_spares_the_loaders_until_the_checkpoint(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "def load():\n    return {'train': [([1.0], i % 2) for i in range(99)]}\n"
+    )
+    data = f"data={{name: '{tmp_path}/own.py:load', workers: 1}}"
+    run = start(*COVEY, "run", DIGITS, data, "rounds=100000", "--out", tmp_path / "run")
+    await_round(tmp_path / "run", 1, run)
+    os.killpg(run.pid, signal.SIGTERM)
+    output = run.communicate(timeout=60)[0]
+    assert run.returncode == 75, output
+
+
 def test_a_second_ctrl_c_stops_at_once(tmp_path):
     keys = [faulty(tmp_path, "raise"), "--out", tmp_path / "run"]
     run = start(*COVEY, "run", DIGITS, *keys, env={"BUSY": "1", "RANK": "0"})

@@ -1,5 +1,6 @@
 import json
 import resource
+import shutil
 import signal
 import time
 
@@ -57,11 +58,36 @@ def test_a_run_is_never_overwritten(again):
     assert contents(again().path) == before
 
 
-def test_a_users_own_config_is_never_overwritten(again, tmp_path):
-    (tmp_path / "config.yaml").write_text("mine")
+@pytest.mark.parametrize("name", ["config.yaml", "data.json", "clients.jsonl"])
+def test_a_users_own_file_is_never_overwritten(name, again, tmp_path):
+    (tmp_path / name).write_text("mine")
     with pytest.raises(covey.ConfigError, match="overwrite"):
         again(out=tmp_path)
-    assert (tmp_path / "config.yaml").read_text() == "mine"
+    assert (tmp_path / name).read_text() == "mine"
+
+
+def test_a_run_whose_checkpoints_were_deleted_is_not_started_over(again):
+    shutil.rmtree(again("rounds=2").path / "checkpoints")
+    with pytest.raises(covey.ConfigError, match="are gone"):
+        again()
+
+
+def test_a_changed_edge_file_is_refused(again, tmp_path):
+    (edges := tmp_path / "edges.txt").write_text("0 1\n1 2\n2 3\n3 4\n")
+    again(f"topology={{name: edges, path: {edges}}}", stop_after=1)
+    edges.write_text(edges.read_text() + "4 0\n")
+    with pytest.raises(covey.ConfigError, match="other edges"):
+        again(f"topology={{name: edges, path: {edges}}}")
+
+
+def test_a_lazy_model_that_was_trained_with_a_python_loss_loads(again):
+    def model():
+        return torch.nn.Sequential(torch.nn.LazyLinear(3))
+
+    result = again(model=model, loss=lambda output, _: output.square().mean())
+    loaded = covey.load(result.path, model=model).model
+    loaded(torch.ones(1, 6))
+    torch.testing.assert_close(dict(loaded.state_dict()), toys.weights(result))
 
 
 def test_a_resume_may_raise_rounds_and_keeps_two_checkpoints(again, tmp_path):

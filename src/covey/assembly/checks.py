@@ -79,6 +79,12 @@ def _check_classes(network: Network, output: Output, classes: int | None) -> Non
         and targets is not None
     ):
         width = classes_last(values, targets).shape[-1] if values.dim() > 1 else 1
+        soft = targets.is_floating_point() and output.loss is None
+        if soft and (width < 2 or targets.min() < 0 or (targets.sum(-1) - 1).abs().max() > 0.01):
+            raise ConfigError(
+                "The loss is cross_entropy, but the targets are neither whole numbers nor "
+                "probabilities along their last axis. Set loss: mse or bce, or your own."
+            )
         if classes and width < classes and output.loss is None:
             raise ConfigError(f"model gives {width} outputs, but the data has {classes} classes.")
 
@@ -86,9 +92,10 @@ def _check_classes(network: Network, output: Output, classes: int | None) -> Non
 def changing_buffers(network: Network, batch: Batch) -> list[str]:
     """Run a training pass on copies of the buffers, and name those that it changes."""
     before = network.tensors(network.buffers)
-    with network.lent(before), torch.no_grad():
+    with network.lent(before):
         network.bind({name: tensor.clone() for name, tensor in before.items()})
-        network.forward(batch)
+        if not network.loss_of(network.forward(batch)).requires_grad:
+            raise ConfigError("loss has no gradient: something between it and the model detaches.")
         return [name for name, old in before.items() if not torch.equal(old, network.tensor(name))]
 
 

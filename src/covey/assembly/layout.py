@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from typing import Any
 
 import numpy as np
@@ -27,8 +28,9 @@ def layout_of(design: Design) -> dict[str, Any]:
     if isinstance(design.shares, BlockShares):
         layout["blocks"] = [block.name for block in design.shares.blocks]
         layout["held"] = design.shares.table(1)[:SHOWN_CLIENTS].astype(int).tolist()
-    if design.graph and len(train.sizes) <= SHOWN_CLIENTS:
-        edges = np.transpose(design.graph.union().nonzero())
-        if len(edges) <= SHOWN_EDGES:
+    if design.graph:
+        edges = np.transpose(design.graph.union().sorted_indices().nonzero())
+        layout["graph"] = zlib.crc32(edges.astype(np.int64).tobytes())  # A resume checks it.
+        if len(train.sizes) <= SHOWN_CLIENTS and len(edges) <= SHOWN_EDGES:
             layout["edges"] = edges.tolist()
     return layout

@@ -85,9 +85,10 @@ class Loop:
             row |= self._evaluate(due)
             self._steer(row)
             pause, save = self._agree()
+            scheduled = dict(row)
             if self._is_over() or pause == PLANNED:  # After steering, which this must not affect.
                 row |= self._evaluate([part for part in self._every if part not in due])
-            self._keep_best(row)
+            self._keep_best(row if self._is_over() else scheduled)
             if self._is_main:
                 if self._config.record.clients:
                     ids, logarithmic = (

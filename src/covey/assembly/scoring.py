@@ -65,9 +65,14 @@ def evaluation_for(config: Config, network: Network, example: Batch, output: Out
     size = config.evaluate.batch_size or max(
         config.client.batch_size, min(1024, BATCH_VALUES // values)
     )
+    by_sample = isinstance(output.values, Tensor) and output.values.shape[:1] == (2,)  # Of two.
     how_often = config.evaluate
     return Evaluation(
-        list(metrics.values()), size, output.loss is None, how_often.finetune, how_often.clients
+        list(metrics.values()),
+        size,
+        output.loss is None and by_sample,
+        how_often.finetune,
+        how_often.clients,
     )
 
 

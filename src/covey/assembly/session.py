@@ -62,6 +62,7 @@ class _Past:
     fingerprint: str | None = None
     run_id: str | None = None
     checkpoint: checkpoints.Checkpoint | None = None
+    graph: int | None = None
 
 
 def execute(order: Order) -> tuple[Path, str]:
@@ -118,8 +119,13 @@ def _claim(order: Order, stack: ExitStack) -> _Past:
     finished = folder.json("summary").get("status") == "finished"
     if finished and saved["rounds"] == dump(order.config)["rounds"]:
         return _Past(folder.path, finished=True)
-    fingerprint, run_id = folder.json("data")["fingerprint"], folder.json("layout")["run_id"]
-    return _Past(folder.path, False, fingerprint, run_id, checkpoints.newest(folder.path))
+    checkpoint, layout = checkpoints.newest(folder.path), folder.json("layout")
+    if checkpoint is None and folder.json("summary"):
+        raise ConfigError(
+            f"The checkpoints of the run in {folder.path} are gone, so it can't go on."
+        )
+    fingerprint = folder.json("data")["fingerprint"]
+    return _Past(folder.path, False, fingerprint, layout["run_id"], checkpoint, layout.get("graph"))
 
 
 def _data(config: Config, world: World, past: _Past) -> Data:
@@ -157,6 +163,8 @@ def _prepare(order: Order, world: World, past: _Past) -> tuple[Design, Rounds, d
         if progress.round > design.rounds:
             raise ConfigError(f"rounds is {design.rounds}, but the run has done {progress.round}.")
         layout = layout_of(design) if world.is_main else {}
+        if world.is_main and past.graph not in (None, layout.get("graph")):
+            raise ConfigError(f"topology has other edges than the run in {past.path} began with.")
         setup, reason = engine.set_up(design, exchange, progress, wanted)
     # If a process's share of the model can't be stacked, the run goes by that one.
     choices = [choice for choice in exchange.gather((setup.executor.name, reason)) if choice[1]]

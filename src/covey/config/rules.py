@@ -11,6 +11,7 @@ from covey.config.algorithms import Dga, LocalSgd, Mean
 from covey.config.base import Custom
 from covey.config.client import TorchOptimizer
 from covey.config.data import Table
+from covey.config.references import FROM_PYTHON
 from covey.config.schema import Config
 from covey.config.subnetworks import Blocks, Width
 from covey.config.topology import CustomGraph, Star
@@ -81,7 +82,10 @@ def _topology(config: Config) -> Iterator[str]:
         )
     if graph.consensus_step and not config.compression:
         yield "topology.consensus_step only acts with compression."
-    if config.compression and isinstance(graph, CustomGraph) and callable(graph.load()):
+    at_hand = isinstance(graph, CustomGraph) and (
+        graph.given is not None or not graph.name.startswith(FROM_PYTHON)
+    )
+    if config.compression and isinstance(graph, CustomGraph) and at_hand and callable(graph.load()):
         yield (
             "compression on a graph needs fixed neighbours, which keep a copy of each other's "
             "models, and topology is a function that may change them."

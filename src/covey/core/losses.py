@@ -41,7 +41,7 @@ class Separable(ABC):
         leaf = output.detach().requires_grad_()
         pair = (t.view(len(leaf), -1) for t in self.terms(leaf.flatten(0, 1), target.flatten(0, 1)))
         terms, weights = (t.sum(1) if real is None else t.where(real, 0).sum(1) for t in pair)
-        losses = terms / weights
+        losses = terms / weights.where(weights > 0, 1)
         return losses.detach(), torch.autograd.grad((losses * factors).sum(), leaf)[0]
 
 
@@ -75,7 +75,8 @@ class CrossEntropy(Separable):
         )
 
     def __call__(self, output: Tensor, target: Tensor) -> Tensor:
-        return self._apply(output, target, "mean")
+        loss = self._apply(output, target, "mean")
+        return loss.where((target != IGNORED).any(), 0)  # torch gives NaN if no label counts.
 
     def stacked(
         self, output: Tensor, target: Tensor, factors: Tensor, real: Tensor | None
@@ -91,7 +92,7 @@ class CrossEntropy(Separable):
         index = (target * counted).view(clients, -1, 1)
         logs = output.detach().reshape(clients, -1, classes).log_softmax(2, wide(output.dtype))
         weights = counted.view(clients, -1, 1).to(logs.dtype)
-        weights /= weights.sum(1, keepdim=True)
+        weights /= weights.sum(1, keepdim=True).clamp(min=1)
         losses = logs.gather(2, index).mul_(weights).sum((1, 2)).neg_()
         weights *= factors.view(-1, 1, 1)
         slope = logs.exp_().mul_(weights).scatter_add_(2, index, weights.neg())

@@ -137,6 +137,7 @@ class Network:
             with torch.no_grad():
                 yield
         finally:
+            self.module.train(modes[0][1])  # Some layers act on it, as LoRA's do by unmerging.
             for layer, training in modes:
                 layer.training = training
 

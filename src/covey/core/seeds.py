@@ -59,9 +59,11 @@ def seed_all(seed: int) -> None:
     random.seed(seed)
 
 
-def seed_torch(seed: int, device: torch.device) -> None:
+def seed_layers(seed: int, device: torch.device) -> None:
     """Seed the generators that a model on `device` draws from, and no others: that is quicker."""
     torch.default_generator.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index or 0].manual_seed(seed)
 

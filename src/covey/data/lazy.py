@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import random
 import re
+import signal
+import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -136,6 +140,20 @@ class _Pending:
         return iter(self.requests)
 
 
+def _outlast_signals(_: int) -> None:
+    """A worker must serve the round that a pause lets finish, so only its parent may end it."""
+
+    def obey_parent() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if sys.platform == "linux":
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=obey_parent, daemon=True).start()
+
+
 def _unchanged(value: Any) -> Any:
     return value
 
@@ -162,6 +180,7 @@ class LazyRows:
             sampler=_Pending(),
             num_workers=self.workers,
             collate_fn=_unchanged,
+            worker_init_fn=_outlast_signals,
             persistent_workers=True,
             generator=torch.Generator(),  # Or it would draw from the one that dropout uses.
         )

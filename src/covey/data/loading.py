@@ -132,13 +132,28 @@ def _describe(parts: Mapping[str, Clients], record: Mapping[str, Any], config: C
         in_memory = [p.rows for p in parts.values() if isinstance(p.rows, TensorRows)]
         if _whole(inputs) and len(in_memory) == len(parts) and isinstance(first.inputs, Tensor):
             vocabulary = max(int(rows.batch.tensors()[0].max()) for rows in in_memory) + 1
+        elif _whole(inputs) and isinstance(first.inputs, Tensor) and _wants_classes(config):
+            vocabulary = max(_largest_token(part) for part in parts.values()) + 1
+            classes = vocabulary if target_shape == shape else None
         numeric = config.loss is not None and config.loss.name == "mse"
-        if _whole(targets) and not numeric and (in_memory or _wants_classes(config)):
+        if (
+            _whole(targets)
+            and not classes
+            and not numeric
+            and (in_memory or _wants_classes(config))
+        ):
             listed = [part.rows.targets() for part in parts.values()]
             classes = max((int(t.max()) + 1 for t in listed if t is not None), default=None)
         if vocabulary and classes and target_shape == shape:  # Each token predicts another.
             vocabulary = classes = max(vocabulary, classes)
     return Info(shape, classes, vocabulary, tuple(target_shape))
+
+
+def _largest_token(part: Clients) -> int:
+    """Read every item. Targets count too, where they are as long as the inputs."""
+    batches = part.rows.read((np.array([row]), np.array([-1])) for row in part.order)
+    columns = (batch.tensors() for batch in batches)
+    return max(int(t.max()) for own in columns for t in own if t.shape == own[0].shape)
 
 
 def _whole(tensor: Tensor | None) -> bool:

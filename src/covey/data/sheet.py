@@ -25,7 +25,7 @@ MAX_BYTES = 16 * GIB
 MAX_COLUMNS = 20_000
 MAX_LINE = 1 << 21
 TITLE_LINES = 100
-_MISSING = "('', 'na', 'n/a', '#n/a', 'nan', 'null', 'none', '?', '-')"
+MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
 
 
 def key(name: str) -> str:
@@ -127,7 +127,7 @@ def _careful(column: int, decimal: str) -> str:
     if decimal == ",":
         plain = f"translate({plain}, ',.', '.?')"
     return (
-        f"CASE WHEN lower({cell}) IN {_MISSING} THEN 'nan'::DOUBLE "
+        f"CASE WHEN lower({cell}) IN {MISSING} THEN 'nan'::DOUBLE "
         f"WHEN lower({cell}) IN ('true', 'false') THEN (lower({cell}) = 'true')::DOUBLE "
         f"ELSE coalesce(TRY_CAST({plain} AS DOUBLE), 'inf') END"
     )
@@ -170,7 +170,8 @@ def opened(path: Path, expected: Sequence[str], header: int | None) -> Iterator[
 
 def _parquet(sheet: Sheet) -> None:
     table = f"read_parquet({_quoted(escape(str(sheet.path)))}, hive_partitioning = false)"
-    sheet.names = sheet.db.sql(f"FROM {table}").columns
+    columns = sheet.db.sql(f"FROM {table}").columns
+    sheet.names = [re.sub(r"^__index_level_\d+__$", "", name) for name in columns]  # From pandas.
     sheet.source = f"{table} t({', '.join(f'c{i}' for i in range(len(sheet.names)))})"
 
 

@@ -81,8 +81,13 @@ def _read(sheet: sheets.Sheet, how: Table, numeric: Sequence[str], text: Sequenc
             cell = sheet.where(int(np.isnan(values).argmax()), place[name])
             raise ConfigError(f"{cell} is empty.{advice}")
     for name, (labels, codes) in zip(text, words, strict=True):
-        if name in (how.client, how.target) and "" in labels:
-            cell = sheet.where(int((codes == labels.index("")).argmax()), place[name])
+        gaps = [""] if "" in labels and name in (how.client, how.target) else []
+        if name == how.target and not gaps:  # Among numbers, NA is no class.
+            gaps = [label for label in labels if as_number(label) is None]
+            is_gap = len(gaps) < len(labels) and all(gap.lower() in sheets.MISSING for gap in gaps)
+            gaps = gaps if is_gap else []
+        if gaps:
+            cell = sheet.where(int((codes == labels.index(gaps[0])).argmax()), place[name])
             raise ConfigError(f"{cell} is empty. Fill it in, or remove the row.")
         if name != how.target and (pair := _alike(labels)):
             log.warning(

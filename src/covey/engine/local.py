@@ -208,6 +208,8 @@ class LocalWork:
         checks += [
             t.reshape(clients, -1).sum(1).isfinite() for t in extras if t.is_floating_point()
         ]
+        if job.loss_scale is not None:  # Its steps were skipped as overflows, which hides it.
+            checks.append(trained.loss.isfinite())
         finite = counts = torch.stack(checks).all(0)
         sends = torch.ones_like(finite)
         for flags in message.dropped.values():

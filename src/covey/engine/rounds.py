@@ -60,8 +60,9 @@ class Rounds(ABC):
         batches = int(self.setup.batching.per_round(sizes[cohort]).max(initial=1))
         steps = -(-batches // self.setup.batching.accumulate)
         lr = float(self.planner.rates(np.array([steps]), round)[0, -1])
-        if progress.loss_scale is not None and figures["scale"].any():
-            progress.rescale(float(figures["scale"].min()), steps)
+        scales = figures["scale"][figures["counts"] > 0]
+        if progress.loss_scale is not None and scales.any():
+            progress.rescale(float(scales.min()), steps)
         self.planner.advance(cohort)
         progress.round, progress.samples = round, progress.samples + int(figures["samples"].sum())
         row = {"round": round, "epoch": progress.samples / self._all_samples, "lr": lr}

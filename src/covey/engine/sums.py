@@ -166,14 +166,14 @@ class Sums:
         by_holders: dict[Ranks, list[Key]] = defaultdict(list)
         for key in layout:
             if key[1] == "weight":
-                top = max(r.tops.get(key[0], -math.inf) for r in reports) if self._is_log else 0
+                peak = max(r.tops.get(key[0], -math.inf) for r in reports) if self._is_log else 0
                 each = (
                     (r.weights[key[0]], r.tops.get(key[0], 0))
                     for r in reports
                     if key[0] in r.weights
                 )
                 self._total(key, (), torch.float64).fill_(
-                    sum(w * math.exp(t - top) for w, t in each)
+                    sum(w * math.exp(t - peak) for w, t in each)
                 )
             elif key not in whole:
                 by_holders[holders[key[0]]].append(key)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from covey.core.data import Batch
 from covey.core.parts import Message, gathers
-from covey.core.seeds import seed_torch
+from covey.core.seeds import seed_layers
 from covey.core.stepper import Stepper, clip_factor, is_moment
 from covey.core.tensors import Ints, repeated, size_in_bytes
 from covey.core.updates import Updates
@@ -26,6 +27,9 @@ from covey.engine.setup import Progress, Setup
 from covey.engine.star import Star
 from covey.engine.sums import Combined, Sums
 from covey.engine.tally import NON_FINITE, Columns, Figures, Tally
+from covey.errors import TrainingError
+
+log = logging.getLogger("covey")
 
 
 class Sync(Star):
@@ -75,7 +79,7 @@ class Sync(Star):
         self.redeal(round)
         progress, steps = self.progress, self.setup.batching.steps or 1
         columns: list[Columns] = []
-        skipped, mine = 0, self.planner.mine(cohort)
+        skipped, unexplained, mine = 0, 0, self.planner.mine(cohort)
         feeds = [
             self.planner.feed(mine[[i]], round).one_by_one()
             for i in range(len(mine) * self._overlaps)
@@ -87,6 +91,7 @@ class Sync(Star):
                 found, combined = self.collect(round, cohort, step)
                 finite = self._deliver(combined, Figures(found))
             overflowed = not finite and (progress.loss_scale or 1) > 1
+            unexplained += not finite and not overflowed
             if progress.loss_scale is not None:
                 progress.rescale(progress.loss_scale / (1 if finite else 2), 1)
             if finite:
@@ -100,7 +105,12 @@ class Sync(Star):
             columns, skipped = columns + found, skipped + (not finite)
         if self._overlaps:
             columns = [group for groups in self.setup.exchange.gather(columns) for group in groups]
-        return Figures(columns), {"skipped_steps": skipped} if skipped else {}
+        figures = Figures(columns)
+        if unexplained and not figures.left_out():  # The losses were finite, so nobody is named.
+            if unexplained == steps:
+                raise TrainingError(f"In round {round} the gradient of every step was non-finite.")
+            log.warning("Round %d skipped %d steps with a non-finite gradient.", round, unexplained)
+        return figures, {"skipped_steps": skipped} if skipped else {}
 
     def _deliver(self, combined: Combined, figures: Figures) -> bool:
         """Put the mixed gradients in `.grad`, clipped, and tell whether all were finite."""
@@ -160,7 +170,7 @@ class Sync(Star):
             arm = partial(buckets.arm, trained) if client == mine[-1] else None
             with self.clock.phase("local steps"), network.lent(start, trained), share.applied():
                 network.bind({name: tensor.clone() for name, tensor in start.items()})
-                seed_torch(
+                seed_layers(
                     int(setup.seeds.integers("layers", round, step, client)[0]), network.device
                 )
                 loss = network.backward(

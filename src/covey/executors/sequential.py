@@ -12,7 +12,7 @@ from torch import Tensor
 from covey.core.data import Batch
 from covey.core.job import ClientOptimizer, Job, Trained
 from covey.core.network import Network
-from covey.core.seeds import seed_torch
+from covey.core.seeds import seed_layers
 from covey.core.stepper import Stepper
 from covey.core.tensors import Tensors, size_in_bytes, wide
 from covey.core.updates import Updates
@@ -81,7 +81,7 @@ class Sequential:
             with network.lent(models, job.trained):
                 own = {name: stack[row] for name, stack in models.items()}
                 network.bind(own)
-                seed_torch(int(job.seeds[row]), network.device)
+                seed_layers(int(job.seeds[row]), network.device)
                 try:
                     yield row, islice(batches, length)
                 finally:

@@ -103,9 +103,12 @@ def load_weights(network: Network, path: Path, names: Collection[str]) -> None:
         raise ConfigError(f"{path} has {unknown[0]}, which the model lacks.")
     stored = {network.aliases[key]: key for key in shapes}
     for name in network.names:
-        like = network.tensor(name)
         if name not in stored:
             raise ConfigError(f"{path} lacks {name}, which the model has.")
+        own: Any = network.parameters[name] if name in network.parameters else network.tensor(name)
+        if nn.parameter.is_lazy(own):
+            own.materialize(tuple(shapes[stored[name]]))
+        like = network.tensor(name)
         if shapes[stored[name]] != list(like.shape):
             raise ConfigError(
                 f"{path} has {name} of shape {shapes[stored[name]]}, "

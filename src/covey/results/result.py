@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from covey.config.loading import load
+from covey.config.references import FROM_PYTHON
 from covey.config.schema import Config
 from covey.errors import ConfigError
 from covey.runs.folder import RunFolder
@@ -17,6 +18,10 @@ if TYPE_CHECKING:
     import torch
 
     from covey.core.network import Network
+
+
+def _no_loss(*_: object) -> None:
+    raise ConfigError("The run's loss was passed from Python, so only its name was recorded.")
 
 
 class Result:
@@ -53,7 +58,11 @@ class Result:
     @cached_property
     def model(self) -> torch.nn.Module:
         """The final model, on the CPU and in evaluation mode."""
-        config = self._config or load(self._folder.config(), objects=self._objects)
+        # The module needs no loss, which may have come from Python too.
+        tree = self._folder.config()
+        if (tree["loss"] or {}).get("name", "").startswith(FROM_PYTHON):
+            tree["loss"] = {"name": _no_loss}
+        config = self._config or load(tree, objects=self._objects)
         return saved_network(self._folder, config).module
 
     def __repr__(self) -> str:

@@ -28,6 +28,7 @@ def score(path: Path, overrides: Sequence[str], best: bool) -> dict[str, Any]:
     """Score the model on `val` and `test`, encoded as the run's were."""
     folder = RunFolder.of_run(path)
     tree, record = folder.config(), folder.json("data")
+    holdout = dict(tree["data"]["holdout"])
     for part in ("val", "test"):  # A file that is given takes the place of what was held out.
         if any(
             override.replace(" ", "").startswith(f"data.{part}_path=") for override in overrides
@@ -40,6 +41,8 @@ def score(path: Path, overrides: Sequence[str], best: bool) -> dict[str, Any]:
             new = sorted(set(data.record.get("classes", ())) - set(record["classes"]))
             raise ConfigError(f"data has classes that the run never saw: {', '.join(new[:10])}.")
         parts = {name: part for name, part in (("val", data.val), ("test", data.test)) if part}
+        if config.data.holdout.val and config.data.holdout.test != holdout["test"]:
+            del parts["val"]  # It is drawn after `test`, so it is no longer the run's.
         if not parts:
             raise ConfigError(
                 "There is no val or test to score. Give one, as in data.test_path=FILE."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import re
 import sys
 import time
@@ -25,7 +26,11 @@ class _Printer(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
         text = printable(("warning: " if warning else "") + record.getMessage())
-        print(text, file=sys.stderr if warning else sys.stdout, flush=True)
+        stream = sys.stderr if warning else sys.stdout
+        try:
+            print(text, file=stream, flush=True)
+        except BrokenPipeError:  # Ctrl-C has also ended a `tee`, and the checkpoint is still due.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 @contextmanager

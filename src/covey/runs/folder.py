@@ -16,18 +16,27 @@ from covey.errors import ConfigError
 from covey.runs.storage import finite, read_json, writing
 
 METRICS, CLIENTS = "metrics.jsonl", "clients.jsonl"
-_OURS = ("config.yaml", METRICS, "model.safetensors", "summary.json", "checkpoints")
+_OURS = (
+    "config.yaml",
+    METRICS,
+    CLIENTS,
+    "model.safetensors",
+    "best.safetensors",
+    "summary.json",
+    "checkpoints",
+)
 
 
 def new_folder() -> Path:
     """Make a folder in `runs/`, named after the time."""
     stamp, number = time.strftime("%Y%m%d-%H%M%S"), 1
+    with _usable(runs := Path("runs").absolute()):
+        runs.mkdir(exist_ok=True)
     while True:
-        path = Path("runs", stamp if number == 1 else f"{stamp}-{number}").absolute()
-        with suppress(FileExistsError), _usable(path):
-            if not path.exists():
-                path.mkdir(parents=True)
-                return path
+        path = runs / (stamp if number == 1 else f"{stamp}-{number}")
+        with _usable(path), suppress(FileExistsError):
+            path.mkdir()
+            return path
         number += 1
 
 
@@ -35,7 +44,7 @@ def new_folder() -> Path:
 def _usable(path: Path) -> Iterator[None]:
     try:
         yield
-    except (PermissionError, NotADirectoryError) as error:
+    except OSError as error:
         raise ConfigError(f"{path} can't be a run's folder: {error.strerror}.") from error
 
 
@@ -55,7 +64,7 @@ class RunFolder:
 
     def holds_run(self) -> bool:
         """Tell whether a run has begun here. Its start writes `config.yaml` last."""
-        return (self.path / "config.yaml").is_file() and (self.path / "data.json").is_file()
+        return all((self.path / n).is_file() for n in ("config.yaml", "data.json", "layout.json"))
 
     def config(self) -> dict[str, Any]:
         """Return the resolved config as plain values."""
@@ -95,7 +104,7 @@ class RunFolder:
                 raise ConfigError(
                     f"{self.path} holds a run. Continue it with --resume, or give another --out."
                 )
-            if not self.holds_run() and (found := [n for n in _OURS if (self.path / n).exists()]):
+            if not self.holds_run() and (found := list(self._in_the_way())):
                 raise ConfigError(
                     f"A run in {self.path} would overwrite its {found[0]}. Give another --out."
                 )
@@ -106,6 +115,14 @@ class RunFolder:
                 with suppress(OSError):
                     (self.path / ".lock").unlink(missing_ok=True)
                     self.path.rmdir()
+
+    def _in_the_way(self) -> Iterator[str]:
+        yield from (name for name in _OURS if (self.path / name).exists())
+        for path in (self.path / "data.json", self.path / "layout.json"):
+            if path.exists():  # A start that was killed may have left these two, which is fine.
+                with path.open("rb") as file:
+                    if not file.read(20).startswith(b'{\n "format":'):
+                        yield path.name
 
     def append(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         """Add lines."""

@@ -14,7 +14,7 @@ from covey.core.data import Batch
 from covey.core.job import Job, Trained
 from covey.core.losses import Separable
 from covey.core.network import Network
-from covey.core.seeds import seed_torch
+from covey.core.seeds import seed_layers
 from covey.core.tensors import size_in_bytes, upload
 from covey.core.updates import Change, Updates
 from covey.executors.stacked import weights
@@ -234,7 +234,7 @@ class Stack:
     def run(self) -> Trained:
         """Take all steps."""
         job, feed, network = self.job, self.job.feed, self.tools.network
-        seed_torch(int(job.seeds[0]), network.device)
+        seed_layers(int(job.seeds[0]), network.device)
         actives = np.count_nonzero(feed.counts, axis=0).tolist()
         rates = upload(job.rates.T, network.device).to(self._shares.dtype)
         for number, batch in enumerate(self._batches()):

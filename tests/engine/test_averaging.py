@@ -236,18 +236,15 @@ def test_memory_is_as_flat_after_300_rounds_as_after_30(train):
 
 
 def test_a_group_that_runs_out_of_memory_is_halved(train):
-    class Cramped(Value):
-        """It fails like a full GPU, once."""
-
-        def forward(self, x):
-            if torch.is_grad_enabled() and not failures:
-                failures.append(1)
-                raise torch.OutOfMemoryError
-            return super().forward(x)
+    def cramped(output, target):
+        """It fails like a full GPU, once, on the second client."""
+        if target.max() == 6 and not failures:
+            failures.append(1)
+            raise torch.OutOfMemoryError
+        return along(output, target)
 
     failures = []
-    result = train(
-        toys.config(1, lr=1), "executor=sequential", model=Cramped, data=moving(3, 6, 0), loss=along
-    )
+    config = toys.config(1, lr=1, executor="sequential")
+    result = train(config, model=Value, data=moving(3, 6, 0), loss=cramped)
     assert failures
     assert result.model.w.item() == pytest.approx(4)

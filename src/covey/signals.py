@@ -46,9 +46,9 @@ def caught(relayed: bool = False) -> Iterator[Asked]:
     try:
         yield asked
     finally:
-        if not relayed:  # A process of `--procs` keeps them: a late request must not kill it.
-            for number, handler in before.items():
-                signal.signal(number, handler)
+        # A process of `--procs` is now done, and a late request must not kill it as it exits.
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_IGN if relayed else handler)
 
 
 @contextmanager

@@ -63,6 +63,11 @@ class CrossEntropy(Separable):
     label_smoothing: float = 0.0
     class_weights: Tensor | None = None
 
+    @property
+    def plain(self) -> bool:
+        """Whether it has neither smoothing nor weights."""
+        return not self.label_smoothing and self.class_weights is None
+
     def _apply(self, output: Tensor, target: Tensor, reduction: str) -> Tensor:
         logits = classes_last(output, target).flatten(0, -2).to(wide(output.dtype))
         soft = target.is_floating_point() and target.shape == output.shape
@@ -81,8 +86,7 @@ class CrossEntropy(Separable):
     def stacked(
         self, output: Tensor, target: Tensor, factors: Tensor, real: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        plain = not self.label_smoothing and self.class_weights is None
-        if not plain or target.dtype != torch.long or output.shape[:-1] != target.shape:
+        if not self.plain or target.dtype != torch.long or output.shape[:-1] != target.shape:
             return super().stacked(output, target, factors, real)
         # The common case by hand, in a third of the calls that autograd makes.
         clients, classes = len(output), output.shape[-1]

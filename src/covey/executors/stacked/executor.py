@@ -19,8 +19,9 @@ from covey.errors import CoveyError
 from covey.executors.sequential import Sequential
 from covey.executors.stacked import probe, weights
 from covey.executors.stacked.flat import Rule
+from covey.executors.stacked.forms import Tools
 from covey.executors.stacked.program import Program
-from covey.executors.stacked.stack import Stack, Tools
+from covey.executors.stacked.stack import Stack
 from covey.executors.stacked.trace import Unstackable, record
 from covey.executors.workspace import Workspace
 

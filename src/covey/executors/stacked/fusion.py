@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from covey.executors.kernels.head import Layer
 from covey.executors.kernels.pooled_conv import PooledConv, kernel_for
 from covey.executors.stacked.trace import Op, Ref, Trace
+from covey.executors.stacked.twins import pair
 
 _FRESH = {"linear", "conv1d", "conv2d", "batch_norm", "group_norm", "layer_norm", "relu", "add"}
 _CONV = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
@@ -73,6 +74,30 @@ def first_layers(trace: Trace) -> set[str]:
     return found
 
 
+def head_layers(trace: Trace) -> list[tuple[Layer, int]]:
+    """Find the linear layers and ReLUs that end a classifier, each with its call's place."""
+    if len(trace.results) != 2:
+        return []
+    (logits, labels), used, linear = trace.results, users(trace), linear_weights(trace)
+    rows = trace.shapes[labels]
+    if trace.dtypes[labels] != torch.long or len(rows) != 1 or trace.shapes[logits][:-1] != rows:
+        return []
+    found, made, relu = list[tuple[Layer, int]](), logits, False
+    for place, op in reversed(list(enumerate(trace.ops))):
+        if op.outputs != (made,) or len(used[made]) > 1 or not op.with_grad:
+            break
+        if op.function is not torch.relu:
+            own = [index for index in op.inputs[1:] if len(used[index]) == 1]
+            names = [trace.named.get(index) for index in own]
+            whole = all(trace.shapes[index][:1] == trace.shapes[made][1:] for index in own)
+            trained = len(own) == len(op.inputs) - 1 and trace.reached.issuperset(names)
+            if not (whole and trained and names and names[0] in linear):
+                break
+            found.insert(0, (Layer(names[0], names[1] if names[1:] else None, relu), place))
+        made, relu = op.inputs[0], op.function is torch.relu
+    return found
+
+
 def out_of_place(trace: Trace) -> list[Op]:
     """Return the calls, with `relu_` and `+=` made plain where nothing else can see the target.
 
@@ -93,18 +118,13 @@ def out_of_place(trace: Trace) -> list[Op]:
     return ops
 
 
-def _pair(value: Any) -> tuple[Any, ...]:
-    values = tuple(value) if isinstance(value, tuple | list) else (value,)
-    return values * 2 if len(values) == 1 else values
-
-
 def _is_halving_pool(op: Op) -> bool:
     given = dict(zip(_POOL, op.args, strict=False)) | op.kwargs
     return (
         op.name == "max_pool2d"
-        and _pair(given["kernel_size"]) == _pair(given.get("stride") or 2) == (2, 2)
-        and _pair(given.get("padding", 0)) == (0, 0)
-        and _pair(given.get("dilation", 1)) == (1, 1)
+        and pair(given["kernel_size"]) == pair(given.get("stride") or 2) == (2, 2)
+        and pair(given.get("padding", 0)) == (0, 0)
+        and pair(given.get("dilation", 1)) == (1, 1)
         and not given.get("ceil_mode")
         and len(op.outputs) == 1
     )
@@ -137,9 +157,9 @@ def fuse_pooled_convolutions(trace: Trace, own: Collection[str]) -> list[Op]:
 
 def _pooled(trace: Trace, chain: list[Op], own: Collection[str]) -> Op | None:
     given = dict(zip(_CONV, chain[0].args, strict=False)) | chain[0].kwargs
-    x, weight, padding = given["input"], given["weight"], _pair(given.get("padding", 0))
+    x, weight, padding = given["input"], given["weight"], pair(given.get("padding", 0))
     simple = (
-        _pair(given.get("stride", 1)) == _pair(given.get("dilation", 1)) == (1, 1)
+        pair(given.get("stride", 1)) == pair(given.get("dilation", 1)) == (1, 1)
         and given.get("groups", 1) == 1
         and not isinstance(padding[0], str)
         and len(trace.shapes[x.index]) == 4
@@ -151,6 +171,8 @@ def _pooled(trace: Trace, chain: list[Op], own: Collection[str]) -> Op | None:
     channels, height, width = trace.shapes[x.index][1:]
     image = (channels, height + 2 * padding[0], width + 2 * padding[1])
     kernel = kernel_for(image, trace.shapes[weight.index], relu=len(chain) == 3)
+    if kernel is None:
+        return None
 
     def call(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         x = x.permute(0, 1, 3, 4, 2)
@@ -159,4 +181,4 @@ def _pooled(trace: Trace, chain: list[Op], own: Collection[str]) -> Op | None:
         y: Tensor = PooledConv.apply(x, weight, bias, kernel)  # type: ignore[no-untyped-call]
         return y.permute(0, 1, 4, 2, 3)
 
-    return kernel and Op(Fused(call), (x, weight, given.get("bias")), {}, chain[-1].outputs)
+    return Op(Fused(call), (x, weight, given.get("bias")), {}, chain[-1].outputs)

@@ -55,6 +55,9 @@ class Program:
         self.trace = trace = replace(trace, ops=fusion.out_of_place(trace))
         self.linear = fusion.linear_weights(trace)
         self.first = fusion.first_layers(trace)
+        self._head, self._made_with = fusion.head_layers(trace), (frozenset(own), on_cpu)
+        self.head = tuple(layer for layer, _ in self._head)
+        self._bodies = {0: self}
         ops = fusion.fuse_pooled_convolutions(trace, own) if on_cpu else trace.ops
         self._stacked = {*trace.inputs, *(i for i, name in trace.named.items() if name in own)}
         for op in ops:
@@ -72,6 +75,20 @@ class Program:
                 touched = {index for op in part for index in (*op.inputs, *op.outputs)}
                 dead = [index for index in touched if self._last_use.get(index, 0) < done]
                 self._steps.append((step if with_grad else torch.no_grad()(step), dead))
+
+    @property
+    def stateless(self) -> bool:
+        """Whether it uses no parameter and no buffer."""
+        return self._last_use.keys().isdisjoint(self.trace.named)
+
+    def without(self, layers: int) -> Program:
+        """Return the program that stops before the last of `head`, and gives their input."""
+        if layers not in self._bodies:
+            trace, place = self.trace, self._head[-layers][1]
+            results = (trace.ops[place].inputs[0], trace.results[1])
+            body = replace(trace, ops=trace.ops[:place], results=results)
+            self._bodies[layers] = Program(body, *self._made_with)
+        return self._bodies[layers]
 
     def _route(self, op: Op) -> str:
         stacked = [index for index in op.inputs if index in self._stacked]

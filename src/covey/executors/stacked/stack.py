@@ -3,38 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from covey.core.data import Batch
 from covey.core.job import Job, Trained
 from covey.core.losses import Separable
-from covey.core.network import Network
 from covey.core.seeds import seed_layers
 from covey.core.tensors import size_in_bytes, upload
 from covey.core.updates import Change, Updates
+from covey.executors.kernels.head import Head, Tables
 from covey.executors.stacked import weights
-from covey.executors.stacked.flat import Flat, Rule
+from covey.executors.stacked.forms import Forms, Tools
 from covey.executors.stacked.program import Program, Values
-from covey.executors.stacked.trace import Unstackable
-from covey.executors.workspace import Workspace
 
 READ_BYTES = 2 << 20
 
 
-@dataclass(frozen=True)
-class Tools:
-    """What lasts from job to job."""
+class _Bound(NamedTuple):
+    """A program's start for some clients, the leaves that get gradients, and where those go."""
 
-    network: Network
-    rule: Rule
-    workspace: Workspace
-    program: Callable[[Job, Batch], Program]
-    """Gives the program for one client's batch."""
+    blank: Values
+    leaves: list[Tensor]
+    gradient: Tensor
 
 
 class _Seed(torch.autograd.Function):
@@ -65,23 +59,23 @@ class Stack:
         network, feed = tools.network, job.feed
         self._width = feed.positions.shape[2]
         self._opening = next(feed.stacked([(0, 1)]))
-        self._block = max(1, READ_BYTES // size_in_bytes(self._opening.tensors()))
-        self._ahead: weights.Ahead | None = None
-        self._programs = {self._width: tools.program(job, self._opening.map(lambda t: t[0, 0]))}
-        self._main = self._programs[self._width]
-        self._padded = may_pad(self._main)
+        main = self._traced(self._width)
+        self._padded = may_pad(main)
+        narrower = (
+            set() if self._padded else set(np.unique(feed.counts).tolist()) - {0, self._width}
+        )
+        programs = {self._width: main} | {width: self._traced(width) for width in narrower}
         tools.workspace.begin()
-        reached = [name for name in job.trained if name in self._main.trace.reached]
-        self._fused = {name: weight for name in reached if (weight := self._fuse(name))}
-        explicit = [name for name in reached if name not in self._fused]
-        self._flat = Flat(job, explicit, tools.rule, tools.workspace)
+        self._forms = forms = Forms(job, list(programs.values()), tools, only_gradients)
+        self._fused, self._flat = forms.fused, forms.flat
+        self._programs = {width: p.without(len(forms.layers)) for width, p in programs.items()}
         self._buffers = {
             name: job.start[name].clone(memory_format=torch.contiguous_format)
             for name in network.buffers
             if name in job.start
         }
         self._anchor = torch.zeros((), requires_grad=True)
-        self._bound: dict[tuple[int, int, int], tuple[Values, list[Tensor]]] = {}
+        self._bound: dict[tuple[int, int, int], _Bound] = {}
 
         counts = feed.counts  # [clients, batches]
         by_step = np.add.reduceat(counts, np.arange(0, counts.shape[1], feed.accumulate), axis=1)
@@ -90,65 +84,35 @@ class Stack:
         self._shares = upload((counts / np.maximum(totals, 1)).T, device).to(dtype)
         self._counts = upload(counts.T, device)
         self._losses = torch.zeros_like(self._shares)
+        self._rates = upload(job.rates.T, device).to(dtype)
+        self._head = forms.head(Tables(self._counts, self._shares, self._rates, self._losses))
         self._scale = None
         if job.loss_scale is not None:
             self._scale = torch.full((len(feed),), job.loss_scale, dtype=dtype, device=device)
 
-    def _fuse(self, name: str) -> weights.Weight | None:
-        job, tools = self.job, self.tools
-        plain = tools.rule.fusable or self.only_gradients
-        if name not in self._main.linear or not plain or tools.network.precision != torch.float32:
-            return None
-        start, pull = job.start[name], job.term.pull
-        decay = 0.0 if self.only_gradients else tools.rule.decay(name)
-        rank = self._main.linear[name] * job.feed.counts.shape[1]
-        alike = start.stride(0) == 0 or len(start) == 1
-        small = weights.low_rank_pays(start.shape[1:], rank, job.dense)
-        if alike and small and not decay and job.term.shift is None:
-            factors = (
-                tools.workspace.take(f"{side}/{name}", (len(start), rank, size), start).zero_()
-                for side, size in zip(("slopes", "inputs"), start.shape[1:], strict=True)
-            )
-            return weights.LowRank(start[0], weights.Factors(*factors), pull)
-        if self.only_gradients:
-            return None
-        target = None
-        if pull:
-            target = (pull * start[:1] if alike else pull * start).expand_as(start)
-        if job.term.shift is not None:
-            shift = job.term.shift[name]
-            target = -shift if target is None else target - shift
-        memory = tools.workspace.take(f"weight/{name}", start.shape, start)
-        # The Gram matrix grows with the square of a block, so only narrow batches gain.
-        steps = min(start.shape[1:]) // 4 // self._main.linear[name]
-        simple = not decay and target is None and job.feed.accumulate == 1
-        if (
-            name in self._main.first
-            and simple
-            and start.is_cpu
-            and min(steps, job.feed.counts.shape[1]) > 1
-        ):
-            self._block, self._ahead = steps, weights.Ahead(start, memory)
-            return self._ahead
-        return weights.InPlace(start, memory, decay + pull, target)
+    def _traced(self, width: int) -> Program:
+        return self.tools.program(self.job, self._opening.map(lambda t: t[0, 0, :width]))
 
-    def _batches(self) -> Iterator[list[Tensor]]:
-        """Yield each batch as [clients, width, ...]. Several are read at once."""
-        feed, first = self.job.feed, 0 if self._ahead else 1
-        if first:
-            yield [tensor[:, 0] for tensor in self._opening.tensors()]
-        starts = range(first, feed.counts.shape[1], self._block)
-        for block in feed.stacked([(start, start + self._block) for start in starts]):
-            if self._ahead:
-                self._ahead.look_at(block.tensors()[0])
-            yield from map(list, zip(*(t.unbind(1) for t in block.tensors()), strict=True))
+    def _blocks(self) -> Iterator[list[Tensor]]:
+        """Yield several batches at a time, as [clients, batches, width, ...]."""
+        feed, first = self.job.feed, 1
+        size = max(1, READ_BYTES // size_in_bytes(self._opening.tensors()))
+        ahead = next((w for w in self._fused.values() if isinstance(w, weights.Ahead)), None)
+        if ahead:
+            first, size = 0, ahead.steps
+        else:
+            yield self._opening.tensors()
+        starts = range(first, feed.counts.shape[1], size)
+        for block in feed.stacked([(start, start + size) for start in starts]):
+            if ahead:
+                ahead.look_at(block.tensors()[0])
+            yield block.tensors()
 
-    def _bind(self, program: Program, clients: slice, width: int) -> tuple[Values, list[Tensor]]:
-        """Return a program's start for some clients, and the leaves that get gradients."""
+    def _bind(self, clients: slice, width: int) -> _Bound:
         key = (clients.start, clients.stop, width)
         if key not in self._bound:
             views = self._flat.parts(self._flat.values[clients])
-            leaves = {name: view.detach().requires_grad_() for name, view in views.items()}
+            leaves = {n: views[n].detach().requires_grad_() for n in self._forms.by_autograd}
 
             def tensor(name: str) -> Any:
                 if name in self._fused:
@@ -159,52 +123,47 @@ class Stack:
                     return self._buffers.get(name, self.job.start[name])[clients]
                 return self.tools.network.tensor(name)
 
-            self._bound[key] = program.blank(tensor), [*leaves.values(), self._anchor]
+            gradient = self._flat.gradient[clients, : sum(t[0].numel() for t in leaves.values())]
+            self._bound[key] = _Bound(
+                self._programs[width].blank(tensor), [*leaves.values(), self._anchor], gradient
+            )
         return self._bound[key]
 
-    def _program(self, batch: list[Tensor]) -> Program:
-        width = batch[0].shape[1]
-        if width not in self._programs:
-            program = self.tools.program(self.job, self._opening.rebuilt(t[0] for t in batch))
-            same = (program.trace.reached, program.first) == (
-                self._main.trace.reached,
-                self._main.first,
-            )
-            if not same or any(
-                program.linear.get(n, 1e18) > self._main.linear[n] for n in self._fused
-            ):
-                raise Unstackable("its forward uses other weights for another batch size")
-            self._programs[width] = program
-        return self._programs[width]
+    def _slope(
+        self, number: int, clients: slice, results: list[Tensor], masked: bool
+    ) -> Tensor | None:
+        """Note the clients' losses, and return the gradient of a program's first result."""
+        output, loss = results[0], self.tools.network.loss
+        if self._head:
+            return self._head.train(clients.start, number, output, results[1].unsqueeze(1))
+        shares = self._shares[number, clients]
+        shares = shares if self._scale is None else shares * self._scale[clients]
+        if len(results) == 1:
+            self._losses[number, clients] = output.detach().view(-1)
+            return shares.view(output.shape).to(output.dtype)
+        assert isinstance(loss, Separable)
+        real = None
+        if masked:
+            places = torch.arange(self._width, device=shares.device)
+            real = places < self._counts[number, clients, None]
+        self._losses[number, clients], slope = loss.stacked(output, results[1], shares, real)
+        return slope
 
     def _pass(self, number: int, clients: slice, batch: list[Tensor], masked: bool) -> None:
         """Run one batch forward and backward for some clients."""
-        network, program, width = self.tools.network, self._program(batch), batch[0].shape[1]
-        blank, leaves = self._bind(program, clients, width)
-        shares = self._shares[number, clients]
-        shares = shares if self._scale is None else shares * self._scale[clients]
-        with network.autocast():
-            results = program.run(blank, batch)
-        if len(results) == 1:
-            output, slope = results[0], shares.view(results[0].shape).to(results[0].dtype)
-            self._losses[number, clients] = output.detach().view(-1)
-        else:
-            assert isinstance(network.loss, Separable)
-            real = None
-            if masked:
-                real = (
-                    torch.arange(width, device=shares.device) < self._counts[number, clients, None]
-                )
-            output = results[0]
-            self._losses[number, clients], slope = network.loss.stacked(*results, shares, real)  # type: ignore[call-arg]
+        width = batch[0].shape[1]
+        blank, leaves, gradient = self._bind(clients, width)
+        with self.tools.network.autocast():
+            results = self._programs[width].run(blank, batch)
+        if (slope := self._slope(number, clients, results, masked)) is None:
+            return
         # Given the slope as grad_outputs, autograd would spend most of a second importing SymPy.
-        found = torch.autograd.grad(_Seed.apply(output, slope), leaves, allow_unused=True)  # type: ignore[no-untyped-call]
-        if self._flat.names:
-            rows = [gradient.reshape(len(output), -1) for gradient in found[:-1]]
+        found = torch.autograd.grad(_Seed.apply(results[0], slope), leaves, allow_unused=True)  # type: ignore[no-untyped-call]
+        if rows := [each.reshape(len(slope), -1) for each in found[:-1]]:
             if number % self.job.feed.accumulate:
-                self._flat.gradient[clients] += torch.cat(rows, 1)
+                gradient += torch.cat(rows, 1)
             else:
-                torch.cat(rows, 1, out=self._flat.gradient[clients])
+                torch.cat(rows, 1, out=gradient)
 
     def _gradient(self, number: int, batch: list[Tensor], counts: list[int]) -> None:
         if self._padded or counts[-1] == counts[0] == self._width == min(counts):
@@ -228,29 +187,45 @@ class Stack:
             scale.copy_(torch.where(allowed, scale, scale / 2))
         for weight in self._fused.values():
             weight.step(active, -1.0 if self.only_gradients else rate)
-        if not self.only_gradients:
+        if self._flat.names and not self.only_gradients:
             self._flat.step(active, rate, allowed)
 
-    def run(self) -> Trained:
-        """Take all steps."""
-        job, feed, network = self.job, self.job.feed, self.tools.network
-        seed_layers(int(job.seeds[0]), network.device)
+    def _step_by_step(self) -> None:
+        feed = self.job.feed
         actives = np.count_nonzero(feed.counts, axis=0).tolist()
-        rates = upload(job.rates.T, network.device).to(self._shares.dtype)
-        for number, batch in enumerate(self._batches()):
-            self._gradient(number, batch, feed.counts[: actives[number], number].tolist())
+        blocks = (zip(*(t.unbind(1) for t in block), strict=True) for block in self._blocks())
+        for number, batch in enumerate(chain.from_iterable(blocks)):
+            self._gradient(number, list(batch), feed.counts[: actives[number], number].tolist())
             if (number + 1) % feed.accumulate == 0 or number + 1 == len(actives):
                 step = number // feed.accumulate
                 active = actives[step * feed.accumulate]
-                each = job.rates[:active, step].tolist()
-                self._step(
-                    active, each[0] if min(each) == max(each) else rates[step, :active, None]
-                )
+                each = self.job.rates[:active, step].tolist()
+                alike = min(each) == max(each)
+                self._step(active, each[0] if alike else self._rates[step, :active, None])
+
+    def _block_by_block(self, head: Head, body: Program) -> None:
+        """Where only the head learns, the body sees a client's batches as so many more clients."""
+        blank, number = body.blank(self.tools.network.tensor), 0
+        for block in self._blocks():
+            x, labels = body.run(blank, [tensor.flatten(0, 1) for tensor in block])
+            head.train(0, number, x, labels.unflatten(0, block[0].shape[:2]))
+            number += block[0].shape[1]
+
+    def run(self) -> Trained:
+        """Take all steps."""
+        job, body = self.job, self._programs[self._width]
+        seed_layers(int(job.seeds[0]), self.tools.network.device)
+        if self._head and self._forms.stepped and self._padded and body.stateless:
+            self._block_by_block(self._head, body)
+        else:
+            self._step_by_step()
 
         flat = self._flat
         matrix = flat.gradient if self.only_gradients else flat.values.sub_(flat.start)
         changes: dict[str, Change | Tensor] = {**flat.parts(matrix)}
-        changes |= {name: weight.change() for name, weight in self._fused.items()}
+        changes |= {
+            name: weight.change() for name, weight in (self._fused | self._forms.stepped).items()
+        }
         if not self.only_gradients:
             unreached = (name for name in job.trained if name not in changes)
             changes |= {name: torch.zeros_like(job.start[name]) for name in unreached}

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from covey.executors.kernels.batch_norm import normalise
+from covey.executors.kernels.conv import convolve
 from covey.executors.stacked.weights import Linear, product
 
 # These work on the client axis as on any other.
@@ -24,6 +26,12 @@ POINTWISE = {
     "__radd__", "__iadd__", "__sub__", "__rsub__", "__mul__", "__rmul__", "__imul__",
     "__truediv__", "__pow__",
 }  # fmt: skip
+
+
+def pair(value: Any) -> tuple[Any, ...]:
+    """Spell out an argument that may be one number for both sides of an image."""
+    values = tuple(value) if isinstance(value, tuple | list) else (value,)
+    return values * 2 if len(values) == 1 else values
 
 
 def _shared(*tensors: Tensor | None) -> bool:
@@ -90,9 +98,14 @@ def _convolution(
 ) -> Any:
     if input.dim() != weight.dim() or _shared(weight):
         return NotImplemented
+    plain = input.dim() == 5 and groups == 1 and pair(dilation) == (1, 1)
+    if plain and not isinstance(padding, str):
+        y = convolve(input, weight, bias, pair(stride), pair(padding))
+        if y is not None:
+            return y
     if weight.shape[3:] == (1, 1) and input.dim() == 5 and padding in (0, (0, 0), "valid"):
         # oneDNN's strided 1 × 1 kernel for channels-last writes out of bounds with few channels.
-        down, across = (stride, stride) if isinstance(stride, int) else (stride[0], stride[-1])
+        down, across = pair(stride)
         input, stride = input[..., ::down, ::across], 1
     how = (stride, padding, dilation, groups * len(input))
     return _as_clients(
@@ -103,6 +116,8 @@ def _convolution(
 def _by_channel(original: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Any:
     if input.dim() != 5:
         return NotImplemented
+    if input.stride(0) == input.shape[1] * input.stride(1):  # As more samples, it needs no copy.
+        return torch.unflatten(original(input.flatten(0, 1), *args, **kwargs), 0, input.shape[:2])
     return _as_clients(original(_as_channels(input), *args, **kwargs), len(input))
 
 
@@ -116,6 +131,11 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
+    if training and (found := normalise(input, weight, bias, eps)):
+        for running, latest in zip((running_mean, running_var), found[1:], strict=True):
+            if running is not None:
+                running.lerp_(latest, momentum)
+        return found[0]
     # These must be views, since they are updated in place.
     mean, variance = (None if t is None else t.view(-1) for t in (running_mean, running_var))
     affine = (_joined(weight), _joined(bias))

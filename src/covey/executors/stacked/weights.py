@@ -132,8 +132,10 @@ class Ahead(InPlace):
     the Gram matrix of the block's inputs.
     """
 
-    def __init__(self, start: Tensor, memory: Tensor) -> None:
+    def __init__(self, start: Tensor, memory: Tensor, steps: int) -> None:
         super().__init__(start, memory, 0.0, None)
+        self.steps = steps
+        """How many make a block."""
         self._block: Factors | None = None
 
     def look_at(self, block: Tensor) -> None:

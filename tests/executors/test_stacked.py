@@ -9,7 +9,6 @@ from torch import nn
 from torch.nn import functional
 
 import covey
-from covey.executors.kernels.pooled_conv import PooledConv, kernel_for
 from tests.support import toys
 from tests.support.toys import assert_same_run
 
@@ -143,6 +142,7 @@ STACKABLE = {
         lambda: Custom(lambda self, h, x: h + x @ self.first.weight.T / self.head.weight.norm()),
         {},
     ),
+    "uses its head twice": (lambda: Custom(lambda self, h, x: h + self.head.bias.sum()), {}),
     "detaches": (lambda: Custom(lambda _, h, x: h * h.detach().sigmoid()), {}),
 }
 UNSTACKABLE = {
@@ -277,33 +277,64 @@ def test_every_loss_stacks_on_unequal_clients(loss, shape, train):
     assert_same_run(*runs, 1e-5)
 
 
+def perceptron():
+    return nn.Sequential(
+        nn.Linear(6, 19), nn.ReLU(), nn.Linear(19, 7, bias=False), nn.ReLU(), nn.Linear(7, 3)
+    )
+
+
 @pytest.mark.parametrize(
-    ("image", "weight"), [((1, 28, 28), (6, 1, 5, 5)), ((11, 8, 11), (21, 11, 3, 2))]
+    "settings",
+    [
+        ["client.schedule=cosine"],
+        ["algorithm={name: fedprox, mu: 0.3}", "client.optimizer.weight_decay=0.1"],
+        ["algorithm=scaffold", "client.optimizer.weight_decay=0.1", "client.no_decay=true"],
+        ["algorithm={name: fedprox, mu: 0.3}", "topology=ring"],
+        ["client.accumulate=2"],
+        ["client.optimizer.momentum=0.9", "client.clip_norm=0.5"],
+        ["client.batch_size=70"],
+    ],
+    ids=" ".join,
 )
-def test_the_pooled_convolution_equals_torchs(image, weight):
-    if (kernel := kernel_for(image, weight, relu=True)) is None:
-        pytest.skip("needs a C compiler and AVX2")
-    torch.manual_seed(0)
-    x, w, b = (
-        torch.randn(3, *shape, requires_grad=True) for shape in ((5, *image), weight, weight[:1])
-    )
-    ours = PooledConv.apply(x.permute(0, 1, 3, 4, 2), w, b, kernel).permute(0, 1, 4, 2, 3)
-    truth = torch.stack(
-        [
-            functional.max_pool2d(functional.conv2d(*own).relu(), 2)
-            for own in zip(x, w, b, strict=True)
-        ]
-    )
-    slope = torch.randn_like(truth)
-    found, expected = ((y, *torch.autograd.grad(y, (x, w, b), slope)) for y in (ours, truth))
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
-    poisoned = x.detach().permute(0, 1, 3, 4, 2).clone()
-    poisoned[1, 0, 1, 1] = torch.nan
-    assert PooledConv.apply(poisoned, w, b, kernel).isnan().flatten(1).any(1).tolist() == [
-        False,
-        True,
-        False,
+def test_a_perceptron_takes_the_sequential_executors_steps(settings, train):
+    data = toys.clients((13, 4, 72, 9, 6))
+    runs = [
+        train(toys.config(executor=name), *settings, model=perceptron, data=data)
+        for name in ("stacked", "sequential")
     ]
+    assert_same_run(*runs, 1e-5)
+
+
+def test_a_client_with_a_nan_is_left_out_by_both_executors(train):
+    data = toys.clients()
+    data["train"]["c2"][0][7, 1] = torch.nan
+    runs = [
+        train(toys.config(executor=name), model=perceptron, data=data)
+        for name in ("stacked", "sequential")
+    ]
+    assert_same_run(*runs, 1e-5)
+    assert runs[0].metrics[0]["clients"] == 4
+
+
+@pytest.mark.parametrize("case", ["pooled conv", "resnet"])
+def test_several_threads_give_the_same_run(case, train):
+    model, data = STACKABLE[case]
+    config, data = toys.config(1, lr=0.03, executor="stacked", model=model), toys.clients(**data)
+    alone = train(config, data=data)
+    torch.set_num_threads(2)
+    try:
+        assert_same_run(train(config, data=data), alone, 1e-5)
+    finally:
+        torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize("case", ["pooled conv", "resnet", "looks ahead", "strided 1 × 1 conv"])
+def test_without_the_kernels_torchs_give_the_same_run(case, train, monkeypatch):
+    model, data = STACKABLE[case]
+    config, data = toys.config(1, lr=0.03, model=model), toys.clients((13, 4, 22, 9, 7), **data)
+    monkeypatch.setenv("COVEY_KERNELS", "0")
+    runs = [train(config, f"executor={name}", data=data) for name in ("stacked", "sequential")]
+    assert_same_run(*runs, 3e-5)
 
 
 def test_without_a_compiler_torchs_kernels_give_the_same_run(train, monkeypatch, tmp_path):

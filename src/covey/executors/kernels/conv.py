@@ -11,8 +11,8 @@ from torch import Tensor
 
 from covey.executors.kernels.compiler import Library, library, packed, suited
 
-MAX_WEIGHTS = 200_000
-"""More leave the cache between one tile of pixels and the next, and oneDNN is faster."""
+MAX_WEIGHTS = 600_000
+"""Each tile of pixels reads all of a client's weights, so more would outgrow the cache."""
 
 
 def convolve(

@@ -25,15 +25,16 @@ typedef struct {
   float *losses;
 } Head;
 
-/* Four outputs for up to three samples. */
+/* Four outputs for up to three samples. Meanwhile the row of weights at `soon` is fetched. */
 INLINE void dots(const float *x, const int samples, const float *w, long outputs, long inputs,
-                 float *y, long y_next) {
+                 float *y, long y_next, const float *soon) {
   const __m256i last = lanes(inputs % 8);
   const float *row[4];
   __m256 sum[3][4] = {0}, left[3];
   UNROLLED(o, 4) row[o] = w + MIN(o, outputs - 1) * inputs;
   long i = 0;
   for (; i + 8 <= inputs; i += 8) {
+    __builtin_prefetch(soon + i, 0, 2);
     UNROLLED(s, samples) left[s] = _mm256_loadu_ps(x + s * inputs + i);
     UNROLLED(o, 4) {
       __m256 right = _mm256_loadu_ps(row[o] + i);
@@ -59,8 +60,9 @@ static void forward(const Layer *layer, long g, const float *x, long count, floa
   const long inputs = layer->inputs, outputs = layer->outputs;
   for (long o = 0; o < outputs; o += 4) {
     const float *w = layer->weight.values + g * layer->weight.next + o * inputs;
-#define DOTS(n) dots(x + s * inputs, n, w, outputs - o, inputs, y + s * outputs + o, outputs), s += n
-    for (long s = 0; s < count;)
+    const float *soon = w + 4 * inputs;
+#define DOTS(n) dots(x + s * inputs, n, w, outputs - o, inputs, y + s * outputs + o, outputs, soon), s += n
+    for (long s = 0; s < count; soon += inputs)
       if (count - s == 1) DOTS(1);
       else if (count - s == 2 || count - s == 4) DOTS(2);
       else DOTS(3);

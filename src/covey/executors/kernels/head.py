@@ -10,7 +10,7 @@ from torch import Tensor
 
 from covey.executors.kernels.compiler import library
 
-MAX_WIDTH = 128
+MAX_WIDTH = 64
 """On larger batches, torch's products are as fast."""
 
 

@@ -21,6 +21,12 @@ def test_an_override_replaces_a_section_or_changes_one_key():
     assert load(dump(config), [RING]).topology.name == "ring"
 
 
+def test_null_empties_a_list():
+    data = {"name": "table", "path": "t.csv", "target": "y", "drop": ["id"], "augment": "mixup"}
+    config = load(BASE | {"data": data}, ["data.drop=null", "data.augment=null"])
+    assert (config.data.drop, config.data.augment) == ((), ())
+
+
 def test_paths_are_relative_to_the_file_or_for_an_override_to_the_working_directory(
     tmp_path, monkeypatch
 ):
@@ -56,6 +62,7 @@ def test_paths_are_relative_to_the_file_or_for_an_override_to_the_working_direct
         ([CENTRAL, "aggregate=dga"], "unweighted sum"),
         ([CENTRAL, "aggregate.weights=samples"], "unweighted sum"),
         ([CENTRAL, "algorithm=scaffold"], "sends more"),
+        (["data.augment=[normalize, flip, normalize]"], "normalize twice"),
         (["client={epochs: 1, steps: 2}"], "Keep one"),
     ],
 )

@@ -128,8 +128,8 @@ class Section(BaseModel):
             if field is None:
                 if cls.model_config["extra"] == "forbid":
                     raise unknown_key(key, [name for name in cls.model_fields if name != "name"])
-            elif item is None and isinstance(field.default, Section):
-                continue  # A heading whose lines are all commented out.
+            elif item is None and (isinstance(field.default, Section) or field.default == ()):
+                continue  # Set to null, or a heading whose lines are all commented out.
             elif field.annotation is bool and isinstance(item, str):
                 item = _OLD_BOOLEANS.get(item.lower(), item)
             keys[key] = item

@@ -10,7 +10,7 @@ from covey.config.loading import dump
 from covey.config.schema import Config
 from covey.errors import ConfigError
 
-# The data's fingerprint stands in for its paths, and the checkpoint for `init_from`.
+# The data's fingerprint stands in for its paths.
 _FREE = (
     *("rounds", "checkpoint", "record", "time_limit", "track", "executor", "placement", "device"),
     *("data.path", "data.val_path", "data.test_path", "data.images", "data.workers"),

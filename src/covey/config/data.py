@@ -125,7 +125,8 @@ class Source(Part):
     holdout: Holdout = Holdout()
     """Fractions of the training data to use as `val` and `test`."""
     augment: Items[AugmentConfig] = ()
-    """Changes to the training batches, in order."""
+    """Changes to the training batches, in order, except that `normalize` always comes first and
+    a blend last."""
 
 
 class Files(Source):

@@ -82,10 +82,10 @@ def _topology(config: Config) -> Iterator[str]:
         )
     if graph.consensus_step and not config.compression:
         yield "topology.consensus_step only acts with compression."
-    at_hand = isinstance(graph, CustomGraph) and (
-        graph.given is not None or not graph.name.startswith(FROM_PYTHON)
-    )
-    if config.compression and isinstance(graph, CustomGraph) and at_hand and callable(graph.load()):
+    if not config.compression or not isinstance(graph, CustomGraph):
+        return
+    only_named = graph.given is None and graph.name.startswith(FROM_PYTHON)  # In a saved run.
+    if not only_named and callable(graph.load()):
         yield (
             "compression on a graph needs fixed neighbours, which keep a copy of each other's "
             "models, and topology is a function that may change them."
@@ -165,6 +165,8 @@ def _data(config: Config) -> Iterator[str]:
     mixes = [step.name for step in data.augment if step.name in ("mixup", "cutmix")]
     if mixes and config.loss and config.loss.name in ("mse", "bce"):
         yield f"data.augment {mixes[0]} blends classes, so it needs the loss cross_entropy."
+    if [step.name for step in data.augment].count("normalize") > 1:
+        yield "data.augment has normalize twice. Keep one."
     if not isinstance(data, Table):
         return
     if data.client and data.split:

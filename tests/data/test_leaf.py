@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import covey
+from covey.config.loading import load
+from covey.data.loading import load_data
 from tests.support import toys
 from tests.support.places import LEAF, needs_leaf
 from tests.support.reading import loaded, tensors
@@ -107,6 +109,36 @@ def test_text_and_its_labels_share_a_vocabulary_on_which_the_lstm_trains(train, 
     assert read(data["path"], vocabulary=tmp_path / "given.json")[1][0] == [0, 1, 2, 3, 3, 2]
 
 
+def texts(tmp_path, x, y, **keys):
+    return {"name": "leaf", "path": write(tmp_path / "a.json", {"u": {"x": x, "y": y}}), **keys}
+
+
+def test_under_mse_the_labels_of_texts_are_numbers(tmp_path):
+    data = loaded(texts(tmp_path, ["good", "poor"], [4.5, 1.5]), loss="mse")
+    assert (tensors(data.train)[1].tolist(), data.info.classes) == ([4.5, 1.5], None)
+
+
+def test_labels_that_are_no_words_of_the_text_are_classes(tmp_path):
+    data = loaded(texts(tmp_path, ["so good", "so poor"], ["pos", "neg"], tokens="words"))
+    assert (tensors(data.train)[1].tolist(), data.info.classes) == ([1, 0], 2)
+
+
+def test_only_sent140s_rows_are_cut_down_to_their_last_entry(tmp_path):
+    tweet = ["1467810369", "Mon Apr 06 22:19:45 PDT 2009", "NO_QUERY", "zoe"]
+    data = loaded(texts(tmp_path, [[*tweet, "so good"], [*tweet, "42"]], [1, 0], tokens="words"))
+    assert data.record["vocabulary"] == ["42", "good", "so", "<pad>"]
+    for row in (["to", "be", "or", "not", "to"], [1.5, 2, "red"]):
+        with pytest.raises(covey.ConfigError, match="not numbers"):
+            loaded(texts(tmp_path, [row], [1]))
+
+
+def test_new_text_may_not_outgrow_a_runs_vocabulary(tmp_path):
+    record = loaded(texts(tmp_path, ["ab", "ba"], ["a", "b"])).record
+    config = {"rounds": 1, "model": "lstm", "data": texts(tmp_path, ["ab", "bc"], ["a", "b"])}
+    with pytest.raises(covey.ConfigError, match="'c'"):
+        load_data(load(config), saved=record)
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -115,6 +147,7 @@ def test_text_and_its_labels_share_a_vocabulary_on_which_the_lstm_trains(train, 
         (lambda text: text.replace("[3.0, 1.0]", "[3.0]"), "zoe: 2 inputs, 1 labels"),
         (lambda text: text.replace("[0, 0, 1, 1]", "[0, 0, 1]"), "amy"),
         (lambda text: text.replace("[0, 0, 1, 1]", "[0, null, 1, 1]"), "amy: sample 0"),
+        (lambda text: text.replace("[1.0]", "[[1.0, 0]]"), "amy: the labels are of shape"),
         (lambda text: text.replace('"amy": {', '"zoe": {'), "twice"),
     ],
 )

@@ -45,8 +45,13 @@ def leaf(how: Leaf, paths: Mapping[str, Path], numeric: bool, saved: Mapping[str
                 f"{user}: the inputs are of shape {_shape(user)}, "
                 f"but those of {first.id} are of shape {_shape(first)}."
             )
+        if (shape := _label_shape(user)) != _label_shape(first):
+            raise ConfigError(
+                f"{user}: the labels are of shape {shape}, "
+                f"but those of {first.id} are of shape {_label_shape(first)}."
+            )
     if is_text:
-        encode, record = _text(everyone, how, saved)
+        encode, record = _text(everyone, how, numeric, saved)
     else:
         label, record = _labels(everyone, numeric, saved)
         encode = lambda user: (user.inputs, label(user))  # noqa: E731
@@ -66,6 +71,10 @@ def _shape(user: User) -> object:
     return "text" if isinstance(user.inputs, list) else user.inputs.shape[1:]
 
 
+def _label_shape(user: User) -> tuple[int, ...]:
+    return np.asarray(user.labels[:1], object).shape[1:]
+
+
 def _inputs(user: User, how: Leaf) -> User:
     """Make the inputs an array at once, which takes an eighth of the memory, or a list of text."""
     inputs = user.inputs
@@ -75,9 +84,8 @@ def _inputs(user: User, how: Leaf) -> User:
         inputs = [_image(how.images / str(name), how.shape) for name in inputs]
     elif all(isinstance(item, str) for item in inputs):
         return user
-    elif all(isinstance(item, list) and item and _is_word(item[-1]) for item in inputs):
-        # Sent140 has a tweet's id, date, query and user before its text.
-        return replace(user, inputs=[str(item[-1]) for item in inputs])
+    elif all(map(_is_tweet, inputs)):
+        return replace(user, inputs=[item[-1] for item in inputs])
     try:
         values = np.asarray(inputs, np.float32)
     except (ValueError, TypeError) as error:
@@ -92,8 +100,12 @@ def _inputs(user: User, how: Leaf) -> User:
     return replace(user, inputs=values.reshape(-1, *how.shape) if how.shape else values)
 
 
-def _is_word(value: object) -> bool:
-    return isinstance(value, str) and as_number(value) is None
+def _is_tweet(item: object) -> bool:
+    """Sent140 has a tweet's id, date, query and user before its text."""
+    match item:
+        case [id, str(date), str(), str(), str()]:
+            return str(id).isdecimal() and ":" in date
+    return False
 
 
 def _image(path: Path, shape: Sequence[int] | None) -> Array:
@@ -141,24 +153,33 @@ def _flat(user: User) -> list[Any]:
 
 
 def _text(
-    users: list[User], how: Leaf, saved: Mapping[str, Any]
+    users: list[User], how: Leaf, numeric: bool, saved: Mapping[str, Any]
 ) -> tuple[Callable[[User], tuple[Array, Array]], dict[str, Any]]:
     cut: Callable[[str], list[str]] = list
     if how.tokens == "words":
         cut = re.compile(r"\w+(?:'\w+)*|[^\w\s]").findall
-    labels = {label for user in users for label in _flat(user)}
-    # Labels that are tokens continue the text. Any others, such as sentiments, are classes.
-    continues = all(isinstance(label, str) and len(cut(label)) == 1 for label in labels)
-    lengths, found = set(), set(labels) if continues else set()
+    lengths, found = set(), set()
     for pieces in (cut(line) for user in users for line in user.inputs):
         lengths.add(len(pieces))
         found.update(pieces)
+    labels = {label for user in users for label in _flat(user)}
+    # Labels that are tokens continue the text. Any others, such as sentiments, are classes.
+    single = all(isinstance(label, str) and len(cut(label)) == 1 for label in labels)
+    in_text = "classes" not in saved if saved else not labels.isdisjoint(found)
+    if continues := single and in_text and not numeric:
+        found |= labels
     vocabulary = list(saved.get("vocabulary") or _given(how.vocabulary) or sorted(found))
-    for extra, needed in ((UNKNOWN, not found <= set(vocabulary)), (PADDING, len(lengths) > 1)):
+    unseen = found - set(vocabulary)
+    for extra, needed in ((UNKNOWN, bool(unseen)), (PADDING, len(lengths) > 1)):
         if needed and extra not in vocabulary:
+            if saved:
+                what = f"the token {min(unseen)!r}" if extra == UNKNOWN else "unequal lengths"
+                raise ConfigError(
+                    f"The texts have {what}, and the run's vocabulary has no {extra}."
+                )
             vocabulary.append(extra)
     numbers = {token: number for number, token in enumerate(vocabulary)}
-    label, record = (None, {}) if continues else _labels(users, False, saved)
+    label, record = (None, {}) if continues else _labels(users, numeric, saved)
     width, unknown = max(lengths), numbers.get(UNKNOWN, 0)
 
     def encode(user: User) -> tuple[Array, Array]:

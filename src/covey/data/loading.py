@@ -98,7 +98,6 @@ def _read(config: Config, seeds: Seeds, spare: int, saved: Mapping[str, Any]) ->
     # These are imported when they are used, since their libraries take a while to load.
     given = {"train": how.path, "val": how.val_path, "test": how.test_path}
     paths = {part: path for part, path in given.items() if path}
-    numeric = config.loss is not None and config.loss.name == "mse"
     if isinstance(how, configs.ImageFolder):
         from covey.data.images import image_folder
 
@@ -112,10 +111,10 @@ def _read(config: Config, seeds: Seeds, spare: int, saved: Mapping[str, Any]) ->
     if isinstance(how, configs.Leaf):
         from covey.data.leaf import leaf
 
-        return leaf(how, paths, numeric, saved)
+        return leaf(how, paths, _regresses(config), saved)
     from covey.data.table import table
 
-    return table(how, paths, numeric, saved)
+    return table(how, paths, _regresses(config), saved)
 
 
 def _describe(parts: Mapping[str, Clients], record: Mapping[str, Any], config: Config) -> Info:
@@ -127,7 +126,9 @@ def _describe(parts: Mapping[str, Clients], record: Mapping[str, Any], config: C
         inputs = first.inputs.get("input_ids", inputs)
     shape, target_shape = tuple(inputs.shape[1:]), () if targets is None else targets.shape[1:]
     vocabulary = record.get("vocabulary_size")
-    classes = len(record["classes"]) if "classes" in record else vocabulary
+    classes = len(record["classes"]) if "classes" in record else None
+    if classes is None and _whole(targets):
+        classes = vocabulary
     if isinstance(config.data, configs.CustomData):
         in_memory = [p.rows for p in parts.values() if isinstance(p.rows, TensorRows)]
         if _whole(inputs) and len(in_memory) == len(parts) and isinstance(first.inputs, Tensor):
@@ -135,13 +136,8 @@ def _describe(parts: Mapping[str, Clients], record: Mapping[str, Any], config: C
         elif _whole(inputs) and isinstance(first.inputs, Tensor) and _wants_classes(config):
             vocabulary = max(_largest_token(part) for part in parts.values()) + 1
             classes = vocabulary if target_shape == shape else None
-        numeric = config.loss is not None and config.loss.name == "mse"
-        if (
-            _whole(targets)
-            and not classes
-            and not numeric
-            and (in_memory or _wants_classes(config))
-        ):
+        uncounted = _whole(targets) and not classes and not _regresses(config)
+        if uncounted and (in_memory or _wants_classes(config)):
             listed = [part.rows.targets() for part in parts.values()]
             classes = max((int(t.max()) + 1 for t in listed if t is not None), default=None)
         if vocabulary and classes and target_shape == shape:  # Each token predicts another.
@@ -158,6 +154,10 @@ def _largest_token(part: Clients) -> int:
 
 def _whole(tensor: Tensor | None) -> bool:
     return tensor is not None and not tensor.is_floating_point()
+
+
+def _regresses(config: Config) -> bool:
+    return config.loss is not None and config.loss.name == "mse"
 
 
 def _wants_classes(config: Config) -> bool:

@@ -72,7 +72,7 @@ def pixels(batch: Batch) -> Batch:
 
 def tokens(batch: Batch) -> Batch:
     """Widen stored tokens to the type that embeddings take."""
-    return batch.map(Tensor.long)
+    return batch.map(lambda tensor: tensor if tensor.is_floating_point() else tensor.long())
 
 
 class Numbered(Sequence[str]):

@@ -68,6 +68,11 @@ def test_a_dataset_trains_as_its_tensors(source, train):
     assert_same_run(train(config, data=SOURCES[source]), train(config, data=toys.clients), 1e-6)
 
 
+def test_an_array_with_a_list_of_labels_is_a_pair():
+    data = loaded({"name": lambda: {"train": {"a": (np.eye(3), [2, 0, 1])}}})
+    assert [tensor.tolist() for tensor in tensors(data.train)] == [np.eye(3).tolist(), [2, 0, 1]]
+
+
 def test_a_dataset_of_tokens_gives_its_vocabulary():
     info = loaded(
         {"name": lambda: {"train": [(torch.tensor([0, 4]), torch.tensor([4, 6]))] * 10}}
@@ -119,6 +124,14 @@ def test_an_image_tree_trains_as_its_pixels(train, tmp_path):
     (root / "b/dog/one.PNG").write_bytes(b"\x89PNG broken")
     with pytest.raises(covey.ConfigError, match=r"b/dog/one\.PNG is broken"):
         train(toys.config(model="linear", data=data))
+
+
+@pytest.mark.parametrize("suffix", ["png", "pgm"])
+def test_sixteen_bits_are_scaled_not_clipped(suffix, tmp_path):
+    (tmp_path / "grey").mkdir()
+    Image.fromarray(np.full((2, 2), 65535 // 5, np.uint16)).save(tmp_path / f"grey/a.{suffix}")
+    data = loaded({"name": "image_folder", "path": tmp_path, "transform": "resize", "workers": 0})
+    assert tensors(data.train)[0].mean().item() == pytest.approx(0.2)
 
 
 def test_imagenets_transforms_crop_the_centre_and_train_on_random_crops(tmp_path):

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from covey.core.files import existing
-from covey.data.lazy import natural
 from covey.errors import ConfigError
+
+
+def _natural(name: str) -> list[tuple[int, str]]:
+    """A sort key under which client2 comes before client10."""
+    pieces = re.findall(r"([0-9]+)|([^0-9]+)", name)
+    return [(int(number or 0), text) for number, text in pieces]
 
 
 def visible(folder: Path) -> list[Path]:
     """List a folder in natural order, without what operating systems leave there."""
     stray = ("__MACOSX", "Thumbs.db", "desktop.ini")
     found = [p for p in folder.iterdir() if not p.name.startswith(".") and p.name not in stray]
-    return sorted(found, key=lambda path: (natural(path.name), path.name))
+    return sorted(found, key=lambda path: (_natural(path.name), path.name))
 
 
 def files_of(path: Path, suffixes: Collection[str] | None = None) -> list[Path]:

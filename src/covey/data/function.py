@@ -93,11 +93,8 @@ def _in_memory(dataset: Any, where: str) -> Batch | None:
         index = torch.as_tensor(dataset.indices, dtype=torch.long)
         return None if whole is None else whole.map(lambda tensor: tensor[index])
     columns = dataset.tensors if type(dataset) is TensorDataset else dataset
-    if (
-        isinstance(columns, tuple | list)
-        and columns
-        and isinstance(columns[-1], Tensor | np.ndarray)
-    ):
+    ends = (columns[0], columns[-1]) if isinstance(columns, tuple | list) and columns else ()
+    if any(hasattr(column, "__array__") for column in ends):  # A list of items has none.
         batch = as_batch([_tensors(column) for column in columns])
         if len(lengths := {len(tensor) for tensor in batch.tensors()}) > 1:
             raise ConfigError(f"data: {where} has inputs and targets of lengths {sorted(lengths)}.")

@@ -32,7 +32,8 @@ def open_image(path: Path | str) -> Image.Image:
             image = ImageOps.exif_transpose(file)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise ConfigError(f"The image {path} is broken or too large: {error}") from error
-    if image.mode.startswith("I;16"):  # Pillow would clip these at 255.
+    if image.mode.startswith("I;16") or (image.mode, file.format) == ("I", "PPM"):
+        # Pillow would clip 16 bits at 255.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     return (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import random
-import re
 import signal
 import sys
 import threading
@@ -216,9 +215,3 @@ class LazyRows:
         for batch in self._alone(np.unique(np.linspace(0, len(self) - 1, 64).astype(int))):
             for tensor in batch.tensors():
                 yield tensor.contiguous().view(-1).view(torch.uint8).cpu().numpy()
-
-
-def natural(name: str) -> list[tuple[int, str]]:
-    """A sort key under which client2 comes before client10."""
-    pieces = re.findall(r"([0-9]+)|([^0-9]+)", name)
-    return [(int(number or 0), text) for number, text in pieces]

@@ -14,6 +14,8 @@ from covey.runs.folder import RunFolder
 
 _INCIDENTAL = ("checkpoint", "record", "track", "time_limit")
 HEADLINES = ("train_loss", "val_loss", "val_accuracy", "test_loss", "test_accuracy")
+SPREADS = ("_mean", "_p10", "_worst")
+"""What follows a metric's name for its spread over the clients."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,8 @@ class Run:
         return {row["round"]: row[key] for row in self.rows if row.get(key) is not None}
 
     def last(self, key: str) -> float | None:
-        """Give a metric's latest value."""
-        return next(reversed(self.series(key).values()), None)
+        """Give a metric's latest value, which is None if it wasn't finite."""
+        return next((row[key] for row in reversed(self.rows) if key in row), None)
 
     def best(self, key: str) -> float | None:
         """Give a metric's best value over the rounds."""
@@ -105,8 +107,8 @@ def by_setting(runs: Sequence[Run]) -> dict[str, list[Run]]:
 def metric_keys(runs: Sequence[Run]) -> list[str]:
     """List the pooled metrics that any run has, the usual ones first."""
     found = dict.fromkeys(key for run in runs for row in run.rows for key in row)
-    spread = ("_mean", "_worst", "_p10")
-    others = [k for k in found if k.startswith(("val_", "test_")) and not k.endswith(spread)]
+    spreads = {key + infix + end for key in found for infix in ("", "_own") for end in SPREADS}
+    others = [key for key in found if key.startswith(("val_", "test_")) and key not in spreads]
     return list(dict.fromkeys([*(key for key in HEADLINES if key in found), *others]))
 
 

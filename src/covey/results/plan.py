@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 import torch
 
 from covey.assembly.design import Design
+from covey.config.rules import averages_moments
 from covey.config.schema import Config
+from covey.config.topology import Star
 from covey.core import placement
 from covey.core.stepper import Stepper
-from covey.core.tensors import Ints
+from covey.core.tensors import Floats, Ints, size_in_bytes
 from covey.data.loading import load_data
 from covey.engine.residence import Residence
 from covey.errors import ConfigError
 from covey.results.tables import aligned, in_bytes
 from covey.subnetworks.blocks import BlockShares
 from covey.subnetworks.width import WidthShares
+from covey.topologies.mixing import is_directed
 
 SHOWN = 32
 
@@ -64,7 +67,7 @@ def _graph(design: Design, homes: Ints) -> Iterator[str]:
         yield f"Spectral gap{over}: " + (
             "too many clients to work out" if gap is None else f"{max(gap, 0):.5f}"
         )
-        both_ways = 1 if (graph.union() != graph.union().T).nnz else 2
+        both_ways = 1 if is_directed(graph.union()) else 2
         crossing, edges = graph.crossing(homes) // both_ways, graph.union().nnz // both_ways
         yield f"Edges that cross processes: {crossing:,} of {edges:,}"
 
@@ -81,35 +84,47 @@ def _moments(design: Design) -> float:
     return round(sum(t.numel() for t in stepper.state().values()) / parameter.numel(), 1)
 
 
+def _messages(design: Design) -> Floats:
+    """Count each client's messages in an average round, once for each receiver."""
+    chances, how = design.cohorts.chances(), design.config.topology
+    if design.graph is None or isinstance(how, Star):
+        steps = (design.batching.steps or 1) if design.synchronous else 1
+        return chances * (design.data.train.sizes > 0) * steps
+    listeners: Floats = chances @ design.graph.period[0]
+    averages = 1 / design.every(how.average_every) if how.average_every else 0
+    return chances * (listeners * how.mixings + averages)
+
+
+def _held_bytes(design: Design, sizes: Mapping[str, int], clients: int) -> Floats:
+    """Give each client's bytes of these tensors."""
+    shares, totals = design.shares, []
+    for client in range(clients if design.config.subnetworks else 1):
+        share, total = shares.of(client, 1), 0.0
+        for name in (n for piece in share.held for n in shares.pieces[piece].names if n in sizes):
+            kept = share.windows[name].indices.items() if name in share.windows else ()
+            shape = design.network.tensor(name).shape
+            total += sizes[name] * math.prod(len(index) / shape[axis] for axis, index in kept)
+        totals.append(total)
+    return np.resize(totals, clients)
+
+
 def _processes(design: Design, homes: Ints) -> Iterator[str]:
-    network, shares, config = design.network, design.shares, design.config
-    sizes = {
-        name: t.numel() * t.element_size() for name, t in network.tensors(network.names).items()
-    }
+    network, shares, algorithm = design.network, design.shares, design.algorithm
+    sizes = {name: size_in_bytes([t]) for name, t in network.tensors(network.names).items()}
     trained, moments = set(network.trainable), _moments(design)
     residence = Residence.of(shares, homes, 1, design.processes)
-    chances = design.cohorts.chances() * (design.graph is not None or design.data.train.sizes > 0)
-    receivers = (
-        design.graph.period[0].sum(0) * getattr(config.topology, "mixings", 1)
-        if design.graph
-        else 1
-    )
-    messages = chances * receivers * ((design.batching.steps or 1) if design.synchronous else 1)
 
-    def held_bytes(client: int, kinds: set[str]) -> float:
-        share, total = shares.of(client, 1), 0.0
-        for name in (n for piece in share.held for n in shares.pieces[piece].names if n in kinds):
-            kept = share.windows[name].indices.items() if name in share.windows else ()
-            total += sizes[name] * math.prod(
-                len(i) / network.tensor(name).shape[d] for d, i in kept
-            )
-        return total
+    def held(names: set[str]) -> Floats:
+        return _held_bytes(design, {name: sizes[name] for name in names}, len(homes))
 
-    def each(kinds: set[str]) -> np.ndarray:
-        clients = range(len(homes) if config.subnetworks else 1)
-        return np.resize([held_bytes(client, kinds) for client in clients], len(homes))
+    def parameters(names: Iterable[str]) -> str:
+        return f"{sum(network.parameters[n].numel() for n in names if n in network.parameters):,}"
 
-    own, sent = each(trained), each({*trained, *network.buffers} - design.personal) * messages
+    own = held(trained)
+    # SCAFFOLD's controls and averaged moments travel beside the update.
+    beside = len(algorithm.shared_state) + moments * averages_moments(design.config)
+    message = held({*trained, *network.buffers} - design.personal)
+    sent = (message + beside * held(trained - design.personal)) * _messages(design)
     rows: list[tuple[object, ...]] = [
         ("process", "clients", "parameters", "memory", "bytes a round")
     ]
@@ -118,42 +133,22 @@ def _processes(design: Design, homes: Ints) -> Iterator[str]:
         mine, names = homes == rank, residence.resident_names(shares, rank)
         memory: float = sum(sizes[name] for name in names)
         if design.synchronous:
-            pieces = [
-                piece
-                for piece, ranks in zip(shares.pieces, residence.holders, strict=True)
-                if rank in ranks
-            ]
-            memory += (1 + moments) * sum(
-                sizes[n] for piece in pieces for n in piece.names if n in trained
-            )
+            for piece, ranks in zip(shares.pieces, residence.holders, strict=True):
+                if rank in ranks:
+                    memory += (1 + moments) * sum(sizes[n] for n in piece.names if n in trained)
         else:  # The sums, and a client in flight with its gradient. Then what the clients keep.
-            slots = moments * design.algorithm.keeps_optimizer + len(design.algorithm.client_state)
-            memory += (3 + moments * (not design.algorithm.keeps_optimizer)) * own[mine].max(
-                initial=0
-            )
+            in_flight = 3 + moments * (not algorithm.keeps_optimizer)
+            slots = moments * algorithm.keeps_optimizer + len(algorithm.client_state)
+            memory += in_flight * own[mine].max(initial=0)
             memory += (slots + 2 * bool(design.graph)) * own[mine].sum()
-        count = sum(
-            network.parameters[name].numel() for name in names if name in network.parameters
-        )
-        rows.append(
-            (rank, f"{mine.sum():,}", f"{count:,}", in_bytes(memory), in_bytes(sent[mine].sum()))
-        )
-        whole += [str(rank)] * (len(names) == len(network.names))
-    gradients, steps = (
-        sum(sizes[name] for name in trained),
-        design.batching.per_round(design.data.train.sizes).mean(),
-    )
-    count = sum(parameter.numel() for parameter in network.parameters.values())
+        amounts = map(in_bytes, (memory, sent[mine].sum()))
+        rows.append((rank, f"{mine.sum():,}", parameters(names), *amounts))
+        if len(names) == len(network.names):
+            whole.append(str(rank))
+    gradients = sum(sizes[name] for name in trained)
+    steps = design.batching.per_round(design.data.train.sizes).mean() / design.batching.accumulate
     ddp = sum(sizes.values()) + (2 + moments) * gradients  # Its buckets are a second copy of them.
-    rows.append(
-        (
-            "DDP",
-            1,
-            f"{count:,}",
-            in_bytes(ddp),
-            in_bytes(gradients * steps / design.batching.accumulate),
-        )
-    )
+    rows.append(("DDP", 1, parameters(network.names), in_bytes(ddp), in_bytes(gradients * steps)))
     yield from aligned(rows)
     yield "Memory is an estimate for weights, gradients and optimizer state, without activations."
     yield "Bytes are what a process's clients send before compression; DDP's are for equal steps."

@@ -43,7 +43,7 @@ def _panels(runs: Sequence[Run]) -> Iterator[_Panel]:
         )
     for key in metrics:
         for infix in ("", "_own"):
-            if panels := present(*(f"{key}{infix}_{end}" for end in ("mean", "p10", "worst"))):
+            if panels := present(*(key + infix + end for end in comparison.SPREADS)):
                 yield _Panel(
                     "Spread over clients", f"{key}{infix}_spread", figures.curves(groups, panels)
                 )

@@ -73,6 +73,7 @@ def test_a_table_trains_as_its_tensors(suffix, train, tmp_path, capsys):
         (CLEAN.replace("weight", "height"), "2 columns named height"),
         (CLEAN + "7,1,2,3,4\n", r"table\.csv.*Line: 6"),
         ("site;x;label\na;1,234;1\nb;2,500;0\n", r"data\.decimal"),
+        ("site;x;label\na;1.234;1\nb;980;0\n", r"data\.decimal"),
         ("site,x,label\na,1,Yes\nb,2,yes\n", "both Yes and yes"),
         ("site,x,label\n", "no rows"),
         ("", "empty"),
@@ -81,6 +82,34 @@ def test_a_table_trains_as_its_tensors(suffix, train, tmp_path, capsys):
 def test_a_flaw_is_named(text, cause, read):
     with pytest.raises(covey.ConfigError, match=cause):
         read(text)
+
+
+def test_one_columns_decimal_commas_make_anothers_points_thousands(read):
+    data = read("site;x;count;label\na;1,5;1.200;0\na;2;980;1\n")
+    assert tensors(data.train)[0].tolist() == [[1.5, 1200], [2, 980]]
+
+
+def test_a_sparse_row_of_a_wide_table_is_not_blank(read):
+    header = "".join(f"x{i}," for i in range(201)) + "site,label\n"
+    data = read(header + "1," * 201 + "a,0\n" + "," * 200 + "7,a,1\n", fill=0)
+    assert tensors(data.train)[0].sum(1).tolist() == [201, 7]
+
+
+def test_a_row_of_totals_is_pointed_out(read, caplog):
+    rows = "site,x,label\na,0.1,10\nb,0.2,20\na,4,30\n"
+    read(rows + "b,4.3,40\n", "mse")
+    assert "totals" not in caplog.text
+    read(rows + "Summe,4.3,60\n", "mse")
+    assert "totals" in caplog.text
+
+
+def test_a_category_that_training_never_saw_is_zeros_and_pointed_out(read, tmp_path, caplog):
+    (tmp_path / "test.csv").write_text("kind,label\n1.0,a\n2,b\n")
+    data = read(
+        "site,kind,label\ns,1,a\ns,2,b\n", categorical="kind", test_path=tmp_path / "test.csv"
+    )
+    assert tensors(data.test)[0].tolist() == [[0, 0], [0, 1]]
+    assert "'1.0'" in caplog.text
 
 
 def test_ids_stay_text_but_two_that_look_alike_are_pointed_out(read, caplog):
@@ -140,3 +169,21 @@ def test_predict_and_evaluate_apply_what_the_run_recorded(train, tmp_path, capsy
         score(result.path, [f"data.test_path={tmp_path}/new.csv"], best=False)["test_accuracy"]
         == 0.5
     )
+
+
+def test_evaluate_says_when_the_held_out_rows_are_no_longer_the_runs(train, tmp_path, caplog):
+    path = tmp_path / "t.csv"
+    path.write_text(CLEAN)
+    result = train(toys.config(1, model="linear", data=table(path, holdout={"test": 0.4})))
+    score(result.path, [], best=False)
+    assert "has changed" not in caplog.text
+    path.write_text(CLEAN + "007,3,1,9\n")
+    score(result.path, [], best=False)
+    assert "has changed" in caplog.text
+
+
+def test_bce_refuses_three_classes_for_ones_own_model_too(train, tmp_path):
+    (tmp_path / "t.csv").write_text(CLEAN)
+    config = toys.config(1, loss="bce", data=table(tmp_path / "t.csv"))
+    with pytest.raises(covey.ConfigError, match="two classes, but the data has 3"):
+        train(config, model=lambda: torch.nn.Linear(2, 1))

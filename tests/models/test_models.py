@@ -4,6 +4,7 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from torch.nn import functional
 
+import covey
 from covey.config.loading import load
 from covey.core.data import Info
 from covey.models.building import build_hollow
@@ -28,6 +29,12 @@ IMAGENET, MNIST = Info((3, 224, 224), 1000), Info((1, 28, 28), 10)
 def test_builtins_have_their_published_sizes(model, info, count):
     module = build_hollow(load({"rounds": 1, "data": "digits", "model": model}), info, {})
     assert sum(parameter.numel() for parameter in module.parameters()) == count
+
+
+def test_a_patch_larger_than_the_image_is_refused():
+    config = load({"rounds": 1, "data": "digits", "model": {"name": "swin", "patch": 32}})
+    with pytest.raises(covey.ConfigError, match=r"model\.patch is 32"):
+        build_hollow(config, MNIST, {})
 
 
 def test_gpt_never_looks_ahead():

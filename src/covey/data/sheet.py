@@ -26,6 +26,8 @@ MAX_COLUMNS = 20_000
 MAX_LINE = 1 << 21
 TITLE_LINES = 100
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
+Coded = tuple[list[str], Ints]
+"""A column's different values, and each row's position among them."""
 
 
 def key(name: str) -> str:
@@ -66,19 +68,17 @@ class Sheet:
 
     def read(
         self, numeric: Sequence[int], text: Sequence[int], decimal: str | None
-    ) -> tuple[list[NDArray[Any]], list[tuple[list[str], Ints]]]:
-        """Return numeric columns, with NaN where missing, and text ones as (values, codes)."""
+    ) -> tuple[list[NDArray[Any]], list[Coded]]:
+        """Return the numeric columns, with NaN where missing, and the text ones."""
         numbers = [f"coalesce(TRY_CAST(c{i} AS DOUBLE), 'nan')" for i in numeric]
         words = [f"coalesce(trim(c{i}::VARCHAR), '')" for i in text]
         found = self._select([*numbers, *words])
         columns = found[: len(numeric)]
-        unread = [
-            place
-            for place, values in enumerate(columns)
-            if (decimal == "," and self.separator) or not np.isfinite(values).all()
-        ]
+        unread = [place for place, values in enumerate(columns) if not np.isfinite(values).all()]
+        mark = decimal or self._decimal_mark([numeric[place] for place in unread], numeric)
+        if mark == "," and self.separator:  # The cast has taken 1.200 for 1.2.
+            unread = list(range(len(columns)))
         if unread:
-            mark = decimal or self._decimal_mark([numeric[place] for place in unread], numeric)
             again = self._select([_careful(numeric[place], mark) for place in unread])
             for place, values in zip(unread, again, strict=True):
                 if len(bad := np.flatnonzero(np.isinf(values))):
@@ -88,6 +88,8 @@ class Sheet:
 
     def _decimal_mark(self, unread: Sequence[int], numeric: Sequence[int]) -> str:
         def example(columns: Sequence[int], pattern: str, unless: str = "") -> str | None:
+            if not columns:
+                return None
             cells = f"unnest([{', '.join(f'trim(c{i}::VARCHAR)' for i in columns)}]) AS cell"
             row = self.db.execute(
                 f"SELECT cell FROM (SELECT {cells} FROM {self.source}) "
@@ -96,15 +98,18 @@ class Sheet:
             ).fetchone()
             return row[0] if row else None
 
-        comma = example(unread, r"[-+−]?[\d., ']*,\d[\d.]*([eE][-+]?\d+)?")
-        if comma is None:
-            return "."
         # 1,234 and 1.234 could be either. Any other number with a mark settles it.
         thousands = r"[-+−]?[1-9]\d{0,2}[.,]\d{3}"
+        doubt = example(unread, r"[-+−]?[\d., ']*,\d[\d.]*([eE][-+]?\d+)?")
+        point = r"[-+−]?[\d, ']*\.\d+([eE][-+]?\d+)?"
+        if doubt is None and self.separator == ";" and not example(numeric, point, thousands):
+            doubt = example(numeric, thousands)  # Semicolons often go with a point for thousands.
+        if doubt is None:
+            return "."
         by_comma = example(unread, r"[-+−]?[\d. ']*,\d+([eE][-+]?\d+)?", thousands)
-        by_point = example(numeric, r"[-+−]?[\d, ']*\.\d+([eE][-+]?\d+)?", thousands)
+        by_point = example(numeric, point, thousands)
         if bool(by_comma) == bool(by_point):
-            both = f"both {by_comma} and {by_point}" if by_comma else f"numbers such as {comma}"
+            both = f"both {by_comma} and {by_point}" if by_comma else f"numbers such as {doubt}"
             raise ConfigError(
                 f"{self.path} has {both}, so its decimal mark is not clear. "
                 "Set data.decimal to ',' or '.'."
@@ -133,7 +138,7 @@ def _careful(column: int, decimal: str) -> str:
     )
 
 
-def _coded(values: NDArray[Any]) -> tuple[list[str], Ints]:
+def _coded(values: NDArray[Any]) -> Coded:
     """Number the different values in the order of their first appearance."""
     seen: dict[str, int] = {}
     codes = [seen.setdefault(value, len(seen)) for value in values.tolist()]
@@ -220,7 +225,7 @@ def _csv(sheet: Sheet, file: Path, expected: Sequence[str], header: int | None) 
         f"escape = '\"', null_padding = true, parallel = {_one_line_each(file)}, "
         f"hive_partitioning = false, columns = {dict.fromkeys(columns, 'VARCHAR')})"
     )
-    filled = " OR ".join(f"trim({column}) <> ''" for column in columns[:200])
+    filled = f"trim(c0) <> '' OR trim(concat({', '.join(columns)})) <> ''"  # The first is quick.
     sheet.source = f"(FROM {reader} WHERE {filled})"
 
 

@@ -25,7 +25,6 @@ log = logging.getLogger("covey")
 
 MAX_CATEGORIES = 10_000
 MAX_CLASSES = 100_000
-Coded = tuple[list[str], Ints]
 
 
 @dataclass
@@ -34,7 +33,7 @@ class _Columns:
 
     path: Path
     numbers: dict[str, NDArray[Any]]
-    words: dict[str, Coded]
+    words: dict[str, sheets.Coded]
 
 
 def _features(sheet: sheets.Sheet, how: Table) -> list[str]:
@@ -70,6 +69,13 @@ def _alike(labels: Sequence[str]) -> tuple[str, str] | None:
     return None
 
 
+def _ends_in_totals(columns: Sequence[NDArray[Any]]) -> bool:
+    return bool(columns) and all(
+        np.count_nonzero(values) > 3 and np.isclose(values[-1], np.nansum(values[:-1]))
+        for values in columns
+    )
+
+
 def _read(sheet: sheets.Sheet, how: Table, numeric: Sequence[str], text: Sequence[str]) -> _Columns:
     place = {name: sheet.find(name, "the config") for name in (*numeric, *text)}
     numbers, words = sheet.read([place[n] for n in numeric], [place[n] for n in text], how.decimal)
@@ -80,6 +86,10 @@ def _read(sheet: sheets.Sheet, how: Table, numeric: Sequence[str], text: Sequenc
             advice = "" if name == how.target else " Set data.fill to fill such cells."
             cell = sheet.where(int(np.isnan(values).argmax()), place[name])
             raise ConfigError(f"{cell} is empty.{advice}")
+    if _ends_in_totals(numbers):
+        log.warning(
+            "%s: the last row adds up the others. If it holds totals, remove it.", sheet.path
+        )
     for name, (labels, codes) in zip(text, words, strict=True):
         gaps = [""] if "" in labels and name in (how.client, how.target) else []
         if name == how.target and not gaps:  # Among numbers, NA is no class.
@@ -105,6 +115,11 @@ def _matrix(columns: _Columns, record: Mapping[str, Any]) -> torch.Tensor:
         if name in record["categories"]:
             labels, codes = columns.words[name]
             place = {value: i for i, value in enumerate(record["categories"][name])}
+            if unseen := [value for value in labels if value not in place]:
+                log.warning(
+                    "%s: the column %s has values that training never saw, such as %r.",
+                    *(columns.path, name, unseen[0]),
+                )
             found = np.array([place.get(value, -1) for value in labels])[codes]
             pieces += [found == number for number in range(len(place))]
         else:

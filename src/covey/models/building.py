@@ -28,7 +28,13 @@ from covey.models.swin import Swin
 
 def build(config: Config, info: Info, record: Mapping[str, Any]) -> nn.Module:
     """Call the model's function, with the generators seeded."""
-    how = config.model
+    how, loss = config.model, config.loss.name if config.loss else "cross_entropy"
+    # With the user's own data and model, `info.classes` may count tokens that are only inputs.
+    classes = (
+        len(record.get("classes", ())) if isinstance(how, configs.CustomModel) else info.classes
+    )
+    if loss == "bce" and (classes or 0) > 2:
+        raise ConfigError(f"loss bce is for two classes, but the data has {classes}.")
     seed_all(config.seed)
     if isinstance(how, configs.CustomModel):
         source = how.load()
@@ -40,7 +46,6 @@ def build(config: Config, info: Info, record: Mapping[str, Any]) -> nn.Module:
         if not isinstance(module, nn.Module):
             raise ConfigError(f"model should give an nn.Module, not a {type(module).__name__}.")
         return module
-    loss = config.loss.name if config.loss else "cross_entropy"
     if isinstance(how, configs.HuggingFace):
         names = record.get("classes") or [str(number) for number in range(info.classes or 0)]
         return pretrained.pretrained(how, names, numeric=loss == "mse")
@@ -120,8 +125,6 @@ def load_weights(network: Network, path: Path, names: Collection[str]) -> None:
 
 
 def _outputs(info: Info, loss: str) -> int:
-    if loss == "bce" and (info.classes or 0) > 2:
-        raise ConfigError(f"loss bce is for two classes, but the data has {info.classes}.")
     if loss == "cross_entropy" and info.classes is None and not info.target_shape:
         raise ConfigError(
             "The loss cross_entropy needs classes, but the targets are not whole numbers. "
@@ -162,6 +165,8 @@ def _builtin(how: configs.Model, info: Info, outputs: int) -> nn.Module:
     if isinstance(how, configs.Swin):
         width, stages, patch, window = (48, (2, 4, 2), 2, 4) if small else (96, (2, 2, 6, 2), 4, 7)
         stages, patch, window = how.stages or stages, how.patch or patch, how.window or window
+        if patch > min(shape[1:]):
+            raise ConfigError(f"model.patch is {patch}, but the images are {shape[1:]}. Lower it.")
         return Swin(
             shape, outputs, how.width or width, stages, how.heads, patch, window, how.drop_path
         )

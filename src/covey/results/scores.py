@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
@@ -13,6 +14,7 @@ import torch
 from covey.assembly import checks, scoring
 from covey.config.data import Table
 from covey.config.loading import load
+from covey.config.overrides import parse_override
 from covey.core.data import Batch
 from covey.data.loading import load_data
 from covey.dist.exchange import Exchange
@@ -23,23 +25,27 @@ from covey.results.tables import write_csv
 from covey.runs.folder import RunFolder
 from covey.runs.storage import finite
 
+log = logging.getLogger("covey")
+
 
 def score(path: Path, overrides: Sequence[str], best: bool) -> dict[str, Any]:
     """Score the model on `val` and `test`, encoded as the run's were."""
     folder = RunFolder.of_run(path)
     tree, record = folder.config(), folder.json("data")
     holdout = dict(tree["data"]["holdout"])
-    for part in ("val", "test"):  # A file that is given takes the place of what was held out.
-        if any(
-            override.replace(" ", "").startswith(f"data.{part}_path=") for override in overrides
-        ):
-            tree["data"]["holdout"][part] = 0.0
+    keys = {key for key, _ in map(parse_override, overrides)}
+    given = [part for part in ("val", "test") if f"data.{part}_path" in keys]
+    for part in given:  # A file takes the place of what was held out.
+        tree["data"]["holdout"][part] = 0.0
     config = load(tree, overrides)
     with connect(device=config.device) as world:
         data = load_data(config, world.device, saved=record)
         if record.get("classes") not in (None, data.record.get("classes")):
             new = sorted(set(data.record.get("classes", ())) - set(record["classes"]))
             raise ConfigError(f"data has classes that the run never saw: {', '.join(new[:10])}.")
+        changed = data.record["fingerprint"] != record["fingerprint"]
+        if changed and not given and (holdout["val"] or holdout["test"]):
+            log.warning("The data has changed, so the model may have trained on what is held out.")
         parts = {name: part for name, part in (("val", data.val), ("test", data.test)) if part}
         if config.data.holdout.val and config.data.holdout.test != holdout["test"]:
             del parts["val"]  # It is drawn after `test`, so it is no longer the run's.

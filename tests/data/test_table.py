@@ -144,6 +144,13 @@ def test_scaling_and_filling_are_fitted_on_the_training_rows(read):
     assert data.record["class_weights"] == pytest.approx((14 / 2 / y.bincount()).tolist())
 
 
+def test_a_loss_of_ones_own_is_warned_that_numbers_became_classes(read, caplog):
+    read("site,x,label\na,1,0\na,2,1\n", "torch.nn.functional:l1_loss")
+    assert not caplog.text
+    read(CLEAN, "torch.nn.functional:l1_loss")
+    assert "targets 2 to 10 as the class numbers 0 to 2" in caplog.text
+
+
 def test_under_mse_the_target_is_a_number(read):
     data = read(CLEAN, "mse", target="height", drop="label")
     assert (tensors(data.train)[1].tolist(), data.info.classes) == ([1.5, 2, 0.25, 4], None)

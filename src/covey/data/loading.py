@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from covey.config.schema import Config
 from covey.core.data import Data, Info, Request
 from covey.core.seeds import Seeds, seed_all
 from covey.data import augment, function, published, splits
+from covey.data.files import as_number
 from covey.data.rows import Clients, Loaded, Numbered, TensorRows
 from covey.errors import ConfigError, blame
 
@@ -48,6 +49,8 @@ def load_data(
     parts = loaded.parts | held
     record = loaded.record | (loaded.fit(parts["train"]) if loaded.fit else {})
     info = _describe(parts, record, config)
+    if isinstance(config.loss, Custom):
+        _warn_if_renumbered(record.get("classes", ()))
     record |= {"input_shape": info.input_shape, "target_shape": info.target_shape}
     record |= {"class_count": info.classes, "vocabulary_size": info.vocabulary}
     record["fingerprint"] = _fingerprint(parts)
@@ -158,6 +161,17 @@ def _whole(tensor: Tensor | None) -> bool:
 
 def _regresses(config: Config) -> bool:
     return config.loss is not None and config.loss.name == "mse"
+
+
+def _warn_if_renumbered(classes: Sequence[str]) -> None:
+    """A loss of the user's might take class numbers for the values that they stand for."""
+    values = [as_number(str(name)) for name in classes]
+    if None not in values and values != list(range(len(values))):
+        log.warning(
+            "Your loss gets the targets %s to %s as the class numbers 0 to %d. To predict the "
+            "values, set loss: mse, or give the data by a function.",
+            *(classes[0], classes[-1], len(classes) - 1),
+        )
 
 
 def _wants_classes(config: Config) -> bool:

@@ -69,6 +69,19 @@ def test_fp16_backs_off_from_an_overflow_and_then_learns(executor, algorithm, tr
         assert result.metrics[0]["skipped_steps"] > 0
 
 
+@pytest.mark.parametrize("executor", ["stacked", "sequential"])
+def test_an_overflow_in_a_rounds_last_step_lowers_the_scale_for_good(executor, train):
+    """At the first scale, 65,536, a gradient of 1 is just beyond fp16. At half of it, it fits."""
+    data = {"train": {"a": (torch.ones(2, 1), torch.tensor([[0.25], [1.0]]))}}
+    config = toys.config(
+        2, algorithm="sync_sgd", precision="fp16", client={"steps": 2, "batch_size": 1}
+    )
+    result = train(
+        config, f"executor={executor}", model=lambda: nn.Linear(1, 1), data=data, loss=along
+    )
+    assert [row.get("skipped_steps") for row in result.metrics] == [1, None]
+
+
 def test_a_finite_loss_with_a_non_finite_gradient_stops_the_run(train):
     config = toys.config(algorithm="sync_sgd", executor="sequential")
     with pytest.raises(covey.TrainingError, match="non-finite"):

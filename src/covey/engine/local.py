@@ -145,6 +145,8 @@ class LocalWork:
                 }
                 self.store.unstack(group.clients, f"{key}.{slot}", chosen)
         self._keep(group, round, job, trained, ~columns[f"out/{NON_FINITE}"])
+        if step is None and trained.loss_scale is not None:  # `sync_sgd` keeps the scale itself.
+            columns["scale"] = trained.loss_scale
         samples = job.feed.counts.sum(1)
         seconds = (time.perf_counter() - began) * samples / samples.sum()
         facts = {"client": group.clients, "samples": samples, "steps": job.feed.steps}
@@ -228,8 +230,6 @@ class LocalWork:
         }
         notes = {**(_describe(message.update) if setup.describe_updates else {}), **message.notes}
         columns |= {f"note/{name}": values for name, values in notes.items()}
-        if trained.loss_scale is not None:
-            columns["scale"] = trained.loss_scale
 
         def blanked(tensors: Tensors) -> dict[str, Tensor]:
             return {

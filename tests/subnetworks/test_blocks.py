@@ -254,6 +254,18 @@ def test_equal_flops_stretches_the_run(masking, spared, train):
     assert len(result.metrics) == round(20 * full / (full - spared * 2 * 128))
 
 
+def test_the_diagnostic_does_not_step_a_block_that_nobody_holds(train):
+    config = toys.config(
+        1,
+        optimizer={"name": "adamw", "weight_decay": 0.5},
+        algorithm="sync_sgd",
+        executor="sequential",
+        subnetworks=blocks(held=HELD, diagnose={"at": 1}),
+    )
+    found = train(config, model=Residual, data=DATA).model.layers[4].state_dict()
+    torch.testing.assert_close(found, toys.built(Residual).layers[4].state_dict(), rtol=0, atol=0)
+
+
 def test_the_diagnostic_compares_with_the_full_models_gradient(train):
     config = toys.config(
         1, algorithm="sync_sgd", subnetworks=blocks(held=HELD, diagnose={"at": 1, "save": True})

@@ -83,7 +83,7 @@ class Buckets:
         for name, parameter in self.parameters.items():
             view = self._views[name]
             parameter.grad = view if view.dtype == parameter.dtype else None
-        self._was_reset = True
+        self._was_reset, self._reached = True, set()  # Other passes may have come in between.
 
     def arm(self, expected: set[str] | None = None) -> None:
         """Send each bucket once the next backward pass has given its `expected` gradients."""

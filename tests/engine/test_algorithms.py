@@ -304,3 +304,13 @@ def test_a_users_aggregator_and_filter_are_small_classes(train):
 
     config = toys.config(1, lr=1, filters=[Halve], aggregate=Largest)
     assert train(config, model=Value, data=moving(2, 8, 4), loss=along).model.w.item() == 5
+
+
+def test_a_filter_of_the_sum_is_refused_where_there_is_no_sum(train):
+    class Noisy(covey.Filter):
+        def on_total(self, total):
+            return total
+
+    config = toys.config(filters=[Noisy], aggregate="median")
+    with pytest.raises(covey.ConfigError, match="on_total"):
+        train(config, model=Value, data=moving(2, 8, 4), loss=along)

@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch import nn
 
+import covey
 from tests.support import reference, toys
 
 
@@ -32,3 +33,9 @@ def test_a_client_that_leaks_too_much_is_dropped_and_counted(train):
     result = train(toys.config(1, audit={"max_leaked": 0.5}), model=language_model, data=texts)
     assert [result.metrics[0][key] for key in ("clients", "left_out", "bytes_sent")] == [0, 2, 0]
     toys.assert_state(result, toys.built(language_model).state_dict(), 0)
+
+
+def test_a_table_that_is_never_sent_cannot_be_audited(train):
+    config = toys.config(1, audit={"rare_rank": 2}, personalize="0.weight")
+    with pytest.raises(covey.ConfigError, match="embedding table"):
+        train(config, model=language_model, data=texts)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,6 +15,7 @@ from covey.core.data import Batch, Data, Request, Samples
 from covey.core.feed import Batching
 from covey.core.losses import CrossEntropy, classes_last
 from covey.core.network import Network, Output
+from covey.core.parts import Aggregator, Algorithm, Filter, gathers
 from covey.errors import ConfigError, blame
 
 
@@ -53,6 +56,25 @@ def check_counts(config: Config, data: Data) -> None:
         raise ConfigError("evaluate.finetune needs val or test by client, as data.holdout gives.")
     if config.faults and config.faults.name == "flip_labels" and not data.info.classes:
         raise ConfigError("faults flip_labels needs targets that are classes.")
+
+
+def check_parts(
+    config: Config, algorithm: Algorithm, aggregator: Aggregator, filters: Sequence[Filter]
+) -> None:
+    """Refuse a user's part with a method or a state that this run has no place for."""
+    on_star = isinstance(config.topology, Star)
+    on_total = any(type(part).on_total is not Filter.on_total for part in filters)
+    if algorithm.shared_state and (config.subnetworks or not on_star):
+        raise ConfigError("An algorithm with shared_state needs a star without subnetworks.")
+    if not on_star and (on_total or type(algorithm).receive is not Algorithm.receive):
+        raise ConfigError(
+            "A part with receive or on_total acts on a star's sum, and a graph has none."
+        )
+    if on_total and gathers(aggregator):
+        raise ConfigError(
+            "A filter with on_total acts on the weighted sum, and an aggregate that combines "
+            "whole updates makes none. Use mean or dga."
+        )
 
 
 def check_fit(network: Network, data: Data, example: Batch) -> Output:

@@ -18,7 +18,6 @@ from covey.config.topology import Star
 from covey.core import placement
 from covey.core.data import Batch, Data
 from covey.core.feed import Batching
-from covey.core.parts import Algorithm, Filter
 from covey.core.seeds import Seeds
 from covey.core.shares import Piece, Shares, Whole
 from covey.core.tensors import Ints
@@ -80,6 +79,7 @@ class Design:
                 * client.batch_size
                 / client.scale_lr.base_batch
             )
+        checks.check_parts(config, self.algorithm, self.aggregator, self.filters.chain)
         self.graph = self._graph()
         self.homes = self._homes()
 
@@ -137,17 +137,9 @@ class Design:
         return count
 
     def _graph(self) -> Weighted | None:
-        how, algorithm = self.config.topology, self.algorithm
-        if algorithm.shared_state and (self.config.subnetworks or not isinstance(how, Star)):
-            raise ConfigError("An algorithm with shared_state needs a star without subnetworks.")
+        how = self.config.topology
         if isinstance(how, Star):
             return None
-        if type(algorithm).receive is not Algorithm.receive or any(
-            type(part).on_total is not Filter.on_total for part in self.filters.chain
-        ):
-            raise ConfigError(
-                "A part with receive or on_total acts on a star's sum, and a graph has none."
-            )
         from covey.topologies.graphs import graph_for  # networkx and SciPy take a while to load.
 
         return graph_for(how, self.data.train.ids, self.seeds, self.config.availability == 1)

@@ -168,7 +168,9 @@ def filters_for(
     chain += [compress] if compress and config.topology.name == "star" else []
     chain += [noise] if isinstance(noise, privacy.Central) else []
     if config.audit:
-        chain.append(LeakageAudit(config.audit, network, data, example))
+        chain.append(
+            LeakageAudit(config.audit, network, data, example, personal_names(config, network))
+        )
     flips = faulty if isinstance(how, filter_configs.FlipLabels) else None
 
     def prepare(batch: Batch, client: int, seed: int) -> Batch:

@@ -44,7 +44,9 @@ class LeakageAudit(Filter):
     those that are rare; and for a language model `practical_epsilon`.
     """
 
-    def __init__(self, how: Audit, network: Network, data: Data, example: Batch) -> None:
+    def __init__(
+        self, how: Audit, network: Network, data: Data, example: Batch, personal: frozenset[str]
+    ) -> None:
         self._how, self._network = how, network
         tables = [
             (network.aliases[f"{path}.weight"], layer.num_embeddings)
@@ -55,6 +57,8 @@ class LeakageAudit(Filter):
         if not tables or tables[0][0] not in network.trainable or tokens.is_floating_point():
             raise ConfigError("audit needs token inputs, and a model whose embedding table trains.")
         self._table, size = tables[0]
+        if self._table in personal:
+            raise ConfigError("audit reads the embedding table, which personalize keeps unsent.")
         counts = torch.zeros(size, dtype=torch.long, device=network.device)
         for batch in _everything(data):
             counts += _tokens(batch).bincount(minlength=size)

@@ -54,7 +54,7 @@ class Design:
         self.cohorts = self._cohorts()
         self.work = self.batching.samples_per_round(sizes)
         self._per_epoch = float(sizes.sum() / (self.cohorts.chances() @ self.work))
-        self._plain_rounds, self.stretch = config.rounds.in_rounds(0, self._per_epoch), 1.0
+        self._plain_rounds = config.rounds.in_rounds(0, self._per_epoch)
 
         self.blueprint = Blueprint(config, data.info, data.record, device)
         self.network = network = self.blueprint.network
@@ -65,8 +65,13 @@ class Design:
         self.evaluation = scoring.evaluation_for(config, network, self.example, output)
         scoring.check_watched(config, data, self.evaluation)
 
-        self.shares = self._shares()
+        one = self.example.map(lambda tensor: tensor[:1].clone())
+        self.shares, self.stretch = self._shares(one), 1.0
+        if config.subnetworks and config.subnetworks.equal_flops:
+            self.stretch = flops_ratio(network, self.shares, np.flatnonzero(sizes), one)
         self.rounds = math.floor(self._plain_rounds * self.stretch + 0.5)
+        if isinstance(self.shares, BlockShares) and self.shares.how.reshuffle_every:
+            self.shares.every = self.every(self.shares.how.reshuffle_every)
         self.algorithm = parts.algorithm_for(config.algorithm)
         self.aggregator = parts.aggregator_for(config, self.algorithm)
         self.filters = parts.filters_for(
@@ -91,8 +96,7 @@ class Design:
 
     def every(self, duration: Duration) -> int:
         """Give an interval in whole rounds."""
-        rounds = math.floor(self._plain_rounds * self.stretch + 0.5)
-        return max(1, duration.in_rounds(rounds, self._per_epoch))
+        return max(1, duration.in_rounds(self.rounds, self._per_epoch))
 
     def _cohorts(self) -> Cohorts:
         config, sizes = self.config, self.data.train.sizes
@@ -101,21 +105,13 @@ class Design:
         kind = "independent" if central else star.sampling
         return Cohorts(sizes, star.sample or len(sizes), self.seeds, kind, config.availability)
 
-    def _shares(self) -> Shares:
-        how, network, sizes = self.config.subnetworks, self.network, self.data.train.sizes
+    def _shares(self, one: Batch) -> Shares:
+        how = self.config.subnetworks
         if how is None:
-            return Whole((Piece(network.names),))
-        one = self.example.map(lambda tensor: tensor[:1].clone())
-        shares = (
-            self._blocks(how, one)
-            if isinstance(how, Blocks)
-            else WidthShares(how, network, len(sizes))
-        )
-        if how.equal_flops:
-            self.stretch = flops_ratio(network, shares, np.flatnonzero(sizes), one)
-        if isinstance(shares, BlockShares) and shares.how.reshuffle_every:
-            shares.every = self.every(shares.how.reshuffle_every)
-        return shares
+            return Whole((Piece(self.network.names),))
+        if isinstance(how, Blocks):
+            return self._blocks(how, one)
+        return WidthShares(how, self.network, len(self.data.train.sizes))
 
     def _blocks(self, how: Blocks, one: Batch) -> BlockShares:
         network, module = self.network, self.network.module

@@ -86,9 +86,10 @@ class BlockShares:
         blocks: Sequence[Block],
         active: Table,
         seeds: Seeds,
-        every: int | None = None,
     ) -> None:
-        self.how, self.blocks, self.every = how, blocks, every
+        self.how, self.blocks = how, blocks
+        self.every: int | None = None
+        """The rounds between deals. It is set once the run's length is known."""
         self.pieces = pieces_of(network, blocks)
         self._module, self._seeds = network.module, seeds
         self._first, self.dealt = first_deal(how, blocks, active)

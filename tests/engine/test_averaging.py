@@ -248,3 +248,15 @@ def test_a_group_that_runs_out_of_memory_is_halved(train):
     result = train(config, model=Value, data=moving(3, 6, 0), loss=cramped)
     assert failures
     assert result.model.w.item() == pytest.approx(4)
+
+
+def test_a_modules_name_may_have_a_slash(train, tmp_path):
+    def model():
+        named = nn.Sequential()
+        named.add_module("glue/mnli", Value())
+        return named
+
+    config = toys.config(2, lr=1, outer={"momentum": 0.5})
+    given = {"model": model, "data": moving(1, 3), "loss": along, "out": tmp_path / "run"}
+    train(config, stop_after=1, **given)
+    assert train(config, resume=True, **given).model[0].w.item() == 1 + 2 + (2 + 0.5 * 2)

@@ -180,6 +180,10 @@ def gathers(aggregator: Aggregator) -> bool:
 class Outer(Protocol):
     """An optimizer that takes Δ for minus its gradient, entry by entry."""
 
+    @property
+    def slots(self) -> tuple[str, ...]:
+        """The names of what it keeps for each tensor."""
+
     def start(self, like: Tensor) -> Mapping[str, Tensor]:
         """Return the first state of a tensor: in each slot, a tensor of the same shape and type."""
 

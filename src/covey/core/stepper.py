@@ -1,14 +1,16 @@
-"""A `torch.optim` optimizer whose state goes by the parameters' names."""
+"""Steps optimizers whose state goes by the parameters' names, as `slot/name`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from covey.core.job import ClientOptimizer, OptimizerState
+from covey.core.parts import Outer
+from covey.core.tensors import Tensors
 from covey.errors import ConfigError
 
 _NUMBER = ":number"
@@ -62,6 +64,32 @@ class Stepper:
                         "tensors and numbers can last from round to round. Use fedavg."
                     )
         return state
+
+
+def outer_move(
+    outer: Outer, state: dict[str, Tensor], name: str, change: Tensor, touched: Tensor | None = None
+) -> Tensor:
+    """Give a parameter's move at a rate of 1, and bring its entries of `state` up to date.
+
+    If `touched` is given, the other entries of the parameter don't move, and keep their state.
+    """
+    kept = {slot: state[key] for slot in outer.slots if (key := f"{slot}/{name}") in state}
+    old = kept or outer.start(change)
+    move, new = outer.step(change, old)
+    if touched is not None:
+        move, new = move * touched, {slot: t.where(touched, old[slot]) for slot, t in new.items()}
+    state |= {f"{slot}/{name}": tensor for slot, tensor in new.items()}
+    return move
+
+
+def owner(key: str) -> str:
+    """Give the name in a `slot/name`. A name may have slashes of its own."""
+    return key.partition("/")[2]
+
+
+def of_names(state: Tensors, names: Collection[str]) -> dict[str, Tensor]:
+    """Pick the entries of some parameters from a state."""
+    return {key: tensor for key, tensor in state.items() if owner(key) in names}
 
 
 def is_moment(key: str, value: Tensor, shape: torch.Size) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 from covey.core.job import Job, OptimizerState, Trained
 from covey.core.parts import Algorithm, Filter, Message, State, Work, gathers
 from covey.core.shares import Share
-from covey.core.stepper import is_moment
+from covey.core.stepper import is_moment, owner
 from covey.core.tensors import Ints, Tensors, choose, repeated, size_in_bytes, upload, wide
 from covey.core.updates import Updates
 from covey.engine.planner import Group, Planner
@@ -169,7 +169,7 @@ class LocalWork:
             return state
         old, moved = self.setup.shares.of(client, int(last["round"])).windows, dict(state)
         for key, value in state.items():
-            name, device = key.partition("/")[2], self.setup.network.device
+            name, device = owner(key), self.setup.network.device
             if name in old and value.dim():
                 whole = old[name].spread(value.to(device), self.setup.network.tensor(name).shape)
                 moved[key] = share.windows[name].take(whole)
@@ -251,7 +251,7 @@ class LocalWork:
     def _moments(self, job: Job, trained: Trained) -> dict[str, Tensor]:
         states, found = trained.optimizer or (), {}
         for key, value in {key: value for state in states for key, value in state.items()}.items():
-            name = key.partition("/")[2]
+            name = owner(key)
             mine = name in job.trained and name not in self.setup.personal
             if mine and is_moment(key, value, job.start[name].shape[1:]):
                 found[key] = torch.stack([s.get(key, torch.zeros_like(value)) for s in states])

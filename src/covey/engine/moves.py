@@ -3,20 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection
 
 from torch import Tensor
 
 from covey.core.network import placeholder
-from covey.core.tensors import Tensors
+from covey.core.stepper import of_names
 from covey.engine.residence import Residence
 from covey.engine.setup import Setup
 from covey.engine.store import ClientStore
-
-
-def of_names(state: Tensors, names: Collection[str]) -> dict[str, Tensor]:
-    """Pick from a state keyed by `slot/name`."""
-    return {key: tensor for key, tensor in state.items() if key.rpartition("/")[2] in names}
 
 
 def move(

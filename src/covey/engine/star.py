@@ -13,6 +13,7 @@ from torch import Tensor
 
 from covey.core.network import placeholder
 from covey.core.parts import Mixed, State, Work
+from covey.core.stepper import of_names, outer_move, owner
 from covey.core.tensors import Ints, Tensors, wide
 from covey.engine import moves
 from covey.engine.planner import Group
@@ -26,7 +27,8 @@ from covey.errors import TrainingError, blame
 
 
 def _is_state_of(names: set[str], key: str) -> bool:
-    return key.startswith("optimizer/") and key.rpartition("/")[2] in names
+    family, _, rest = key.partition("/")
+    return family == "optimizer" and owner(rest) in names
 
 
 class Star(Rounds):
@@ -109,25 +111,15 @@ class Star(Rounds):
             mixed = Mixed(combined.update, combined.averaged, combined.summed, self._population)
             with blame("algorithm failed", TrainingError):
                 update = self.setup.algorithm.receive(mixed, State(shared=self.shared))
+            setup, rate = self.setup, self.outer_rate(round)
             for name, change in update.items():
-                self._apply(name, change, combined.touched.get(name), self.outer_rate(round))
+                move = outer_move(setup.outer, self.kept, name, change, combined.touched.get(name))
+                setup.network.tensor(name).add_(move, alpha=rate)
         self.apply_buffers(combined)
         if combined.moments:
             self._hand_back(combined.moments, figures["client"][figures["counts"] > 0], round)
         self.share_out()
         return figures, {}
-
-    def _apply(self, name: str, change: Tensor, touched: Tensor | None, rate: float) -> None:
-        outer, weight = self.setup.outer, self.setup.network.tensor(name)
-        old = {slot: self.kept.get(f"{slot}/{name}", t) for slot, t in outer.start(change).items()}
-        move, new = outer.step(change, old)
-        if touched is not None:
-            move, new = (
-                move * touched,
-                {slot: t.where(touched, old[slot]) for slot, t in new.items()},
-            )
-        self.kept |= {f"{slot}/{name}": tensor for slot, tensor in new.items()}
-        weight.add_(move, alpha=rate)
 
     def apply_buffers(self, combined: Combined) -> None:
         """Give the buffers their mixed values."""
@@ -143,7 +135,7 @@ class Star(Rounds):
                 self.setup.shares.of(client, round).windows,
             )
             for key in state.keys() & moments.keys():
-                window = windows.get(key.partition("/")[2])
+                window = windows.get(owner(key))
                 state[key].copy_(moments[key] if window is None else window.take(moments[key]))
 
     def share_out(self) -> None:
@@ -213,7 +205,7 @@ class Star(Rounds):
             for name in piece.names
         ]
         state |= {f"model/{name}": tensor for name, tensor in setup.network.tensors(mine).items()}
-        state |= {f"optimizer/{k}": t for k, t in moves.of_names(self.kept, set(mine)).items()}
+        state |= {f"optimizer/{k}": t for k, t in of_names(self.kept, set(mine)).items()}
         for slot, tensors in self.shared.items() if setup.exchange.rank == 0 else ():
             state |= {f"shared/{slot}/{name}": tensor for name, tensor in tensors.items()}
         return state

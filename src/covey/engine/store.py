@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 import torch
 from torch import Tensor
 
+from covey.core.stepper import owner
 from covey.core.tensors import Ints, Tensors, repeated
 
 OPTIMIZER, PERSONAL, WINDOW = "optimizer", "personal", "window"
@@ -53,7 +54,7 @@ class ClientStore:
             f"{section}/{key}": tensors.pop(key)
             for section, tensors in self._kept.get(client, {}).items()
             for key in list(tensors)
-            if key.rpartition("/")[2] in names
+            if (owner(key) if section == OPTIMIZER else key) in names
         }
 
     def flat(self) -> dict[str, Tensor]:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from covey.core.parts import Total, gathers
 from covey.core.shares import Window
+from covey.core.stepper import owner
 from covey.core.tensors import per_client, wide
 from covey.core.updates import Dense
 from covey.dist.exchange import Ranks
@@ -25,6 +26,11 @@ Key: TypeAlias = tuple[int, str, str]
 """A sum's piece, kind and name."""
 _LOWEST = torch.iinfo(torch.int64).min
 _UNWEIGHTED = ("summed", "maxima")
+
+
+def _source(kind: str, name: str) -> str:
+    """Name the model's tensor that a sum is for. What a part sends beside its update has none."""
+    return owner(name) if kind == "moments" else "" if kind in ("averaged", "summed") else name
 
 
 @dataclass(frozen=True)
@@ -105,14 +111,14 @@ class Sums:
         kinds = {"update": message.update, "buffers": floats, "moments": sent.moments}
         for kind, tensors in kinds.items():
             for name in tensors:
-                owner = name.rpartition("/")[2]
-                like, key = network.tensor(owner), (self._piece[owner], kind, name)
+                source = _source(kind, name)
+                like, key = network.tensor(source), (self._piece[source], kind, name)
                 if self._gathers and kind != "moments":
                     self._keep(sent, key, tensors[name])
                     continue
                 total, window = (
                     self._total(key, like.shape, wide(like.dtype)),
-                    sent.share.windows.get(owner),
+                    sent.share.windows.get(source),
                 )
                 part = total if window is None else window.take(total).zero_()
                 if kind == "update":
@@ -185,9 +191,7 @@ class Sums:
         combined, sums, divisors = Combined(), {}, {}
         weights = {key[0]: t for key, t in self._totals.items() if key[1] == "weight"}
         for (piece, kind, name), total in self._totals.items():
-            divisor = self._divisor(
-                weights[piece], name.rpartition("/")[2] if kind != "averaged" else ""
-            )
+            divisor = self._divisor(weights[piece], _source(kind, name))
             if kind == "update":
                 sums[name], divisors[name] = total, divisor
             elif kind in _UNWEIGHTED and weights[piece] > 0:

@@ -16,12 +16,11 @@ from torch import Tensor
 from covey.core.data import Batch
 from covey.core.parts import Message, gathers
 from covey.core.seeds import seed_layers
-from covey.core.stepper import Stepper, clip_factor, is_moment
+from covey.core.stepper import Stepper, clip_factor, is_moment, of_names, owner
 from covey.core.tensors import Ints, repeated, size_in_bytes
 from covey.core.updates import Updates
 from covey.engine.buckets import Buckets
 from covey.engine.local import Contribution, buffer_changes
-from covey.engine.moves import of_names
 from covey.engine.rounds import Saved
 from covey.engine.setup import Progress, Setup
 from covey.engine.star import Star
@@ -137,17 +136,13 @@ class Sync(Star):
         def entries() -> dict[str, Tensor]:
             assert self._stepper is not None
             state = of_names(self._stepper.state(), touched) if touched else {}
-            moments = {
-                k: t
-                for k, t in state.items()
-                if is_moment(k, t, touched[k.partition("/")[2]].shape)
-            }
+            moments = {k: t for k, t in state.items() if is_moment(k, t, touched[owner(k)].shape)}
             return moments | {f"/{name}": network.tensor(name) for name in touched}
 
         before = {key: tensor.clone() for key, tensor in entries().items()}
         self._stepper.step(rate)
         for key, tensor in entries().items():  # Entries that nobody holds stay as they were.
-            tensor.copy_(tensor.where(touched[key.partition("/")[2]], before.get(key, 0.0)))
+            tensor.copy_(tensor.where(touched[owner(key)], before.get(key, 0.0)))
         if not self._overlaps:
             network.module.zero_grad()
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from covey.config.algorithms import OuterConfig
-from covey.core.stepper import is_moment
+from covey.core.stepper import is_moment, of_names, outer_move
 from covey.core.tensors import wide
 from covey.dist.exchange import Exchange
 from covey.dist.sharded import local
@@ -39,7 +39,7 @@ class Periodic:
     def forget_others(self) -> None:
         """Free what is kept for blocks that this client doesn't hold."""
         held = {name for names in self._holding.held(self._names).values() for name in names}
-        self.state = {key: t for key, t in self.state.items() if key.partition("/")[2] in held}
+        self.state = of_names(self.state, held)
 
     def _moments_of(self, names: list[str]) -> list[Tensor]:
         parameters = (self._holding.network.parameters[name] for name in names if self._moments)
@@ -79,7 +79,8 @@ class Periodic:
                 moment /= max(float(count), 1)
             for name, start in starts.items():
                 if count:
-                    self._step(name, start, changes[name].div_(count))
+                    move = outer_move(self._outer, self.state, name, changes[name].div_(count))
+                    start.add_(move, alpha=self._rate)
                 holding.tensor(name).copy_(start)
         for parameter in () if sound or self._moments else holding.network.parameters.values():
             self._optimizer.state.pop(parameter, None)  # Its moments are no longer finite either.
@@ -92,12 +93,3 @@ class Periodic:
         for name, start in before.items():
             start.copy_(holding.tensor(name))
         holding.share_out()
-
-    def _step(self, name: str, start: Tensor, change: Tensor) -> None:
-        old = {
-            slot: self.state.get(f"{slot}/{name}", t)
-            for slot, t in self._outer.start(change).items()
-        }
-        move, new = self._outer.step(change, old)
-        self.state |= {f"{slot}/{name}": tensor for slot, tensor in new.items()}
-        start.add_(move, alpha=self._rate)

@@ -19,8 +19,12 @@ class Sgd:
     momentum: float = 0.0
     nesterov: bool = False
 
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return ("momentum",) if self.momentum else ()
+
     def start(self, like: Tensor) -> Tensors:
-        return {"momentum": torch.zeros_like(like)} if self.momentum else {}
+        return {slot: torch.zeros_like(like) for slot in self.slots}
 
     def step(self, update: Tensor, state: Tensors) -> tuple[Tensor, Tensors]:
         if not self.momentum:
@@ -38,6 +42,7 @@ class Adaptive:
     beta1: float
     beta2: float
     tau: float
+    slots = ("m", "v")
 
     def start(self, like: Tensor) -> Tensors:
         return {"m": torch.zeros_like(like), "v": torch.full_like(like, self.tau**2)}

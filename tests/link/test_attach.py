@@ -123,3 +123,32 @@ def test_an_overflow_on_one_client_leaves_all_in_step(options, pool):
     first, *others = pool.run(task, 3)
     for other in others:
         torch.testing.assert_close(other, first, rtol=0, atol=0)
+
+
+def test_moments_that_one_client_lacks_count_as_zeros(pool):
+    def task():
+        with covey.connect(device="cpu") as world:
+            model = torch.nn.ParameterList(torch.zeros(1) for _ in range(2))
+            optimizer = torch.optim.SGD(model.parameters(), lr=1, momentum=0.9)
+            algorithm = {"name": "local_sgd", "average_optimizer_state": True}
+            covey.attach(model, optimizer, world, algorithm=algorithm, steps=1)
+            (model[world.rank].sum() * (2 + 4 * world.rank)).backward()  # Each has its own expert.
+            optimizer.step()
+            return optimizer.state[model[world.rank]]["momentum_buffer"].item()
+
+    assert pool.run(task, 2) == [1, 3]
+
+
+@pytest.mark.parametrize("options", [{"steps": 1}, {"algorithm": "sync_sgd"}])
+def test_statistics_that_overflowed_on_one_client_are_not_spread(options, pool):
+    def task():
+        with covey.connect(device="cpu") as world:
+            model, scaler = torch.nn.BatchNorm1d(1), torch.amp.GradScaler("cpu")
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            covey.attach(model, optimizer, world, scaler=scaler, **options)
+            x = torch.tensor([[1.0], [torch.inf if world.rank else 3.0]])
+            scaler.scale(model(x).square().mean()).backward()
+            scaler.step(optimizer)
+            return model.running_mean.item(), model.running_var.item()
+
+    assert pool.run(task, 2) == [pytest.approx((0.1 * 2, 0.9 + 0.1 * 2))] * 2

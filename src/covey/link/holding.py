@@ -81,8 +81,15 @@ class Holding:
         for source, tensors in sorted(groups.items()):
             self.exchange.broadcast(tensors, source)
 
-    def mix_buffers(self, counts: bool = True, before: dict[str, Tensor] | None = None) -> None:
-        """Average floating-point buffers among their holders, and take the maximum of the rest."""
+    def has_nan_buffer(self) -> bool:
+        """Tell whether a buffer has NaN, as BatchNorm's do after a forward pass that overflowed."""
+        return any(self.tensor(name).isnan().any() for name in self.network.buffers)
+
+    def mix_buffers(self, counts: bool, before: dict[str, Tensor] | None = None) -> None:
+        """Average floating-point buffers among their holders, and take the maximum of the rest.
+
+        A client that doesn't count takes the others' mean. If none counts, `before` is put back.
+        """
         for ranks, names in self.held(self.network.buffers).items():
             values = {n: self.tensor(n) if counts or before is None else before[n] for n in names}
             floats = {

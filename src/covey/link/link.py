@@ -183,7 +183,7 @@ class Link:
                     local(parameter.grad).fill_(torch.inf)
                 else:  # So that every optimizer skips the step.
                     parameter.grad = None
-            self._holding.mix_buffers()
+            self._holding.mix_buffers(counts=not (failed and self._holding.has_nan_buffer()))
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterable
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from covey.config.algorithms import OuterConfig
-from covey.core.stepper import is_moment, of_names, outer_move
-from covey.core.tensors import wide
+from covey.core.stepper import is_moment, of_names, outer_move, owner
+from covey.core.tensors import Tensors, wide
 from covey.dist.exchange import Exchange
 from covey.dist.sharded import local
+from covey.engine.local import buffer_changes
 from covey.errors import TrainingError
 from covey.link.holding import Holding
 from covey.optim.outer import outer_for
@@ -41,42 +44,58 @@ class Periodic:
         held = {name for names in self._holding.held(self._names).values() for name in names}
         self.state = of_names(self.state, held)
 
-    def _moments_of(self, names: list[str]) -> list[Tensor]:
-        parameters = (self._holding.network.parameters[name] for name in names if self._moments)
-        return [
-            local(value)
-            for parameter in parameters
-            for slot, value in sorted(self._optimizer.state.get(parameter, {}).items())
+    def _own_moments(self) -> dict[str, Tensor]:
+        """Return this process's part of the moments that are averaged, by `slot/name`."""
+        parameters = self._holding.network.parameters if self._moments else {}
+        return {
+            f"{slot}/{name}": local(value)
+            for name, parameter in parameters.items()
+            for slot, value in self._optimizer.state.get(parameter, {}).items()
             if isinstance(value, Tensor) and is_moment(slot, value, parameter.shape)
-        ]
+        }
+
+    def _is_sound(self, parameters: Iterable[str], before: Tensors) -> bool:
+        """Tell whether this client's update is finite, on all of its processes."""
+        holding = self._holding
+        buffers = buffer_changes(before, {name: holding.tensor(name) for name in before})
+        tensors = [*map(holding.tensor, parameters), *buffers.values()]
+        sums = torch.stack([tensor.sum(dtype=torch.float64) for tensor in tensors])
+        failed = (~sums.isfinite().all()).long()
+        self._within.maximum([failed])
+        return not failed
 
     def exchange(self) -> None:
         """Mix the updates, apply the outer optimizer, and start the next round from the result."""
         holding, exchange = self._holding, self._holding.exchange
         groups = holding.held(holding.network.trainable)
-        sums = [
-            holding.tensor(name).sum(dtype=torch.float64)
-            for names in groups.values()
-            for name in names
-        ]
-        failed = (~torch.stack(sums).isfinite().all()).long()
-        self._within.maximum([failed])
-        sound = not failed
-        if not any(exchange.gather(sound)):
+        buffers = chain(*holding.held(holding.network.buffers).values())
+        before = {name: self.state[f"start/{name}"] for name in buffers}
+        sound, own = self._is_sound(chain(*groups.values()), before), self._own_moments()
+        reports = exchange.gather((sound, list(own)))
+        if not any(is_sound for is_sound, _ in reports):
             raise TrainingError("The update of every client was non-finite (NaN or infinite).")
         if not sound:
             log.warning(
                 "Client %d is left out of this exchange: its update is non-finite.", exchange.rank
             )
+        # A client that has had no gradient for a parameter has no moments for it, and adds zeros.
+        keys = sorted({key for _, listed in reports for key in listed})
         for ranks, names in groups.items():
             starts = {name: self.state[f"start/{name}"] for name in names}
             changes = {n: holding.tensor(n).to(wide(x.dtype)).sub_(x) for n, x in starts.items()}
-            moments, count = self._moments_of(names), torch.tensor(float(sound))
-            for tensor in () if sound else (*changes.values(), *moments):
+            moments = {
+                key: own[key].to(changes[name].dtype)
+                if key in own
+                else torch.zeros_like(changes[name])
+                for key in keys
+                if (name := owner(key)) in changes
+            }
+            count = torch.tensor(float(sound))
+            for tensor in () if sound else (*changes.values(), *moments.values()):
                 tensor.zero_()
-            exchange.sum([*changes.values(), *moments, count], ranks)
-            for moment in moments:
-                moment /= max(float(count), 1)
+            exchange.sum([*changes.values(), *moments.values(), count], ranks)
+            for key in moments.keys() & own.keys():
+                own[key].copy_(moments[key].div_(max(float(count), 1)))
             for name, start in starts.items():
                 if count:
                     move = outer_move(self._outer, self.state, name, changes[name].div_(count))
@@ -84,11 +103,6 @@ class Periodic:
                 holding.tensor(name).copy_(start)
         for parameter in () if sound or self._moments else holding.network.parameters.values():
             self._optimizer.state.pop(parameter, None)  # Its moments are no longer finite either.
-        before = {
-            n: self.state[f"start/{n}"]
-            for ns in holding.held(holding.network.buffers).values()
-            for n in ns
-        }
         holding.mix_buffers(sound, before)
         for name, start in before.items():
             start.copy_(holding.tensor(name))

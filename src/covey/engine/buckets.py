@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -85,7 +85,7 @@ class Buckets:
             parameter.grad = view if view.dtype == parameter.dtype else None
         self._was_reset, self._reached = True, set()  # Other passes may have come in between.
 
-    def arm(self, expected: set[str] | None = None) -> None:
+    def arm(self, expected: Iterable[str] | None = None) -> None:
         """Send each bucket once the next backward pass has given its `expected` gradients."""
         self._pending = set(self.parameters if expected is None else expected)
 

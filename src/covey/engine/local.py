@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -36,6 +37,38 @@ class Contribution:
     moments: Tensors = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Names:
+    """The tensors of a share, in the network's order."""
+
+    trained: tuple[str, ...]
+    sent: tuple[str, ...]
+    """The trained ones that aren't personal."""
+    buffers: tuple[str, ...]
+    """All that its forward pass needs."""
+    sent_buffers: tuple[str, ...]
+    """Those that it holds, and that aren't personal."""
+    copied: tuple[str, ...]
+    """What a client needs a copy of: what it trains, its buffers, and what is narrowed."""
+
+    @classmethod
+    def of(
+        cls, setup: Setup, held: frozenset[int], loaded: frozenset[int], narrowed: frozenset[str]
+    ) -> Names:
+        """Work them out from the share's pieces and windows."""
+        network, piece, personal = setup.network, setup.piece_of, setup.personal
+        trained = tuple(name for name in network.trainable if piece[name] in held)
+        buffers = tuple(name for name in network.buffers if piece[name] in loaded)
+        copied = narrowed.union(trained, buffers)
+        return cls(
+            trained=trained,
+            sent=tuple(name for name in trained if name not in personal),
+            buffers=buffers,
+            sent_buffers=tuple(n for n in buffers if piece[n] in held and n not in personal),
+            copied=tuple(name for name in network.names if name in copied),
+        )
+
+
 def buffer_changes(start: Tensors, end: Tensors) -> dict[str, Tensor]:
     """Give `Contribution.buffers`. A constant −inf, as in a mask, is no change."""
     return {
@@ -57,20 +90,16 @@ class LocalWork:
         self._parts |= {f"filter{number}": part for number, part in enumerate(setup.filters)}
         self.dense = gathers(setup.aggregator) or setup.describe_updates or setup.gossip is not None
         self.dense |= bool(setup.algorithm.client_state) or any(f.dense for f in setup.filters)
+        self._names = lru_cache(1024)(partial(Names.of, setup))
 
-    def _names(self, share: Share) -> list[str]:
-        """List what a client needs a copy of: what it trains, its buffers, and what is narrowed."""
-        network, pieces = self.setup.network, self.setup.shares.pieces
-        held = {name for piece in share.held for name in pieces[piece].names}
-        loaded = {name for piece in share.loaded for name in pieces[piece].names}
-        trained = held.intersection(network.trainable)
-        own = trained | loaded.intersection(network.buffers) | share.windows.keys()
-        return [name for name in network.names if name in own]
+    def names(self, share: Share) -> Names:
+        """Name the tensors of a share."""
+        return self._names(share.held, share.loaded, frozenset(share.windows))
 
     def start_of(self, group: Group) -> dict[str, Tensor]:
         """Return the bound model as a group has it."""
-        model, windows = self.setup.network.tensors(self._names(group.share)), group.share.windows
-        narrowed = {name: window.take(model[name]) for name, window in windows.items()}
+        model = self.setup.network.tensors(self.names(group.share).copied)
+        narrowed = {name: window.take(model[name]) for name, window in group.share.windows.items()}
         return repeated(model | narrowed, len(group.clients))
 
     def job(self, group: Group, round: int, start: Tensors, step: int | None = None) -> Job:
@@ -83,8 +112,7 @@ class LocalWork:
             rates = rates[:, step : step + 1]
         first = {name: start[name][0] for name in setup.network.names if name in setup.personal}
         start = {**start, **self.store.stacked(clients, PERSONAL, first)}
-        held = {name for piece in group.share.held for name in setup.shares.pieces[piece].names}
-        trained = tuple(name for name in setup.network.trainable if name in held)
+        trained = self.names(group.share).trained
         seeds = setup.seeds.integers("layers", round, step or 0, clients)
         scale, form = self._progress.loss_scale, group.share.form
         return Job(
@@ -103,7 +131,7 @@ class LocalWork:
         """Yield what a group sends: for its whole round, or with `step` that step's gradient."""
         setup, began = self.setup, time.perf_counter()
         job = self.job(group, round, start, step)
-        sent = [name for name in job.trained if name not in setup.personal]
+        sent = self.names(group.share).sent
         states = {
             key: State(self._state(key, part, group.clients, job.start, sent), dict(shared))
             for key, part in self._parts.items()
@@ -154,7 +182,12 @@ class LocalWork:
         yield contribution
 
     def _state(
-        self, key: str, part: Algorithm | Filter, clients: Ints, start: Tensors, names: list[str]
+        self,
+        key: str,
+        part: Algorithm | Filter,
+        clients: Ints,
+        start: Tensors,
+        names: Sequence[str],
     ) -> dict[str, Tensors]:
         if not part.client_state:
             return {}
@@ -199,8 +232,7 @@ class LocalWork:
     ) -> tuple[Contribution, dict[str, Tensor]]:
         """Blank the clients that are left out, and give the columns for the tally."""
         setup, clients = self.setup, len(group.clients)
-        held = {name for piece in group.share.held for name in setup.shares.pieces[piece].names}
-        shared = {n: t for n, t in trained.buffers.items() if n in held and n not in setup.personal}
+        shared = {name: trained.buffers[name] for name in self.names(group.share).sent_buffers}
         buffers = {} if setup.private else buffer_changes(job.start, shared)
         moments = self._moments(job, trained) if setup.average_moments else {}
         extras = [*buffers.values(), *message.averaged.values(), *message.summed.values()]

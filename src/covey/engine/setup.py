@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from torch import Tensor
 
@@ -67,6 +68,11 @@ class Setup:
     min_lr: float = 0.0
     """How far a plateau may lower the rate."""
     describe_updates: bool = False
+
+    @cached_property
+    def piece_of(self) -> dict[str, int]:
+        """The number of the piece that each tensor is in."""
+        return {name: i for i, piece in enumerate(self.shares.pieces) for name in piece.names}
 
 
 @dataclass

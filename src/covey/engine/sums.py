@@ -65,7 +65,7 @@ class Sums:
 
     def __init__(self, setup: Setup, residence: Residence) -> None:
         self._setup, self._residence = setup, residence
-        self._piece = {n: i for i, piece in enumerate(setup.shares.pieces) for n in piece.names}
+        self._piece = setup.piece_of
         self._totals: dict[Key, Tensor] = {}
         self._tops: dict[int, Tensor] = {}
         self._is_log = setup.aggregator.logarithmic

@@ -41,13 +41,12 @@ class Sync(Star):
     def __init__(self, setup: Setup, progress: Progress, overlaps: bool) -> None:
         super().__init__(setup, progress)
         self._overlaps = overlaps and not gathers(setup.aggregator)
-        self._piece = {n: i for i, piece in enumerate(setup.shares.pieces) for n in piece.names}
         self._buckets: Buckets | None = None
         self._prepare()
 
     def _prepare(self) -> None:
         setup, network = self.setup, self.setup.network
-        self._holders = {n: self.residence.holders[self._piece[n]] for n in network.trainable}
+        self._holders = {n: self.residence.holders[setup.piece_of[n]] for n in network.trainable}
         held = {
             n: network.parameters[n] for n, r in self._holders.items() if setup.exchange.rank in r
         }
@@ -159,8 +158,8 @@ class Sync(Star):
         buckets.reset()
         for client, feed in zip(mine, feeds, strict=True):
             share, began = shares[client], time.perf_counter()
-            trained = {name for name in network.trainable if self._piece[name] in share.held}
-            start = network.tensors(n for n in network.buffers if self._piece[n] in share.loaded)
+            names = self.local.names(share)
+            trained, start = names.trained, network.tensors(names.buffers)
             batches = list(islice(feed, setup.batching.accumulate))
             arm = partial(buckets.arm, trained) if client == mine[-1] else None
             with self.clock.phase("local steps"), network.lent(start, trained), share.applied():
@@ -171,7 +170,7 @@ class Sync(Star):
                 loss = network.backward(
                     batches, weights[client] * scale, setup.data.train.ids[client], arm
                 )
-                end = network.tensors(name for name in start if self._piece[name] in share.held)
+                end = network.tensors(names.sent_buffers)
             counts, weight = loss.isfinite()[None], loss.new_tensor([weights[client]])
             if end:
                 changes = buffer_changes(repeated(start, 1), repeated(end, 1))
@@ -193,6 +192,8 @@ class Sync(Star):
             )
         pieces = range(len(setup.shares.pieces))
         totals = [sum(w for c, w in weights.items() if p in shares[c].held) for p in pieces]
-        finite = buckets.finish(lambda n: totals[self._piece[n]] * scale, setup.optimizer.clip_norm)
+        finite = buckets.finish(
+            lambda n: totals[setup.piece_of[n]] * scale, setup.optimizer.clip_norm
+        )
         reports = setup.exchange.gather(sums.report()) if network.buffers else []
         return tally.settled(), sums.finish(reports, round, step), finite

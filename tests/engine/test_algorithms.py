@@ -281,6 +281,18 @@ def test_finetuning_scores_each_client_after_its_own_epoch(train):
     assert result.metrics[0]["test_loss"] == pytest.approx(total / sum(toys.SIZES), abs=1e-5)
 
 
+def test_fednova_ignores_dampening_without_momentum_as_torch_does(train):
+    """One client moves by 1 in one step, and the other by 3 in each of three."""
+    targets = {"a": torch.ones(1, 1), "b": torch.full((3, 1), 3.0)}
+    data = {"train": {id: (torch.zeros_like(y), y) for id, y in targets.items()}}
+    config = toys.config(
+        1, optimizer={"lr": 1, "dampening": 0.5}, algorithm="fednova", client={"batch_size": 1}
+    )
+    steps, direction = (1 + 3 * 3) / 4, (1 + 3 * 3) / 4
+    result = train(config, model=Value, data=data, loss=along)
+    assert result.model.w.item() == pytest.approx(1 + steps * direction)
+
+
 def test_identities_between_the_parts(train):
     def run(*overrides):
         return train(toys.config(), *overrides, model=toys.Residual, data=DATA)

@@ -104,7 +104,10 @@ class Planner:
         spec = self._setup.optimizer
         options = spec.options if issubclass(spec.kind, torch.optim.SGD) else {}
         momentum, number = options.get("momentum", 0.0), np.arange(rates.shape[1])
+        rates = rates * (number < steps[:, None])
+        if not momentum:  # torch then ignores the dampening.
+            return np.asarray(rates.sum(1), np.float64)
         powers = float(momentum) ** number
         velocity = powers + (1 - options.get("dampening", 0.0)) * (powers.cumsum() - powers)
         direction = 1 + momentum * velocity if options.get("nesterov") else velocity
-        return np.asarray((rates * direction * (number < steps[:, None])).sum(1), np.float64)
+        return np.asarray((rates * direction).sum(1), np.float64)

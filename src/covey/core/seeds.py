@@ -15,13 +15,22 @@ from covey.core.tensors import Ints
 
 Words: TypeAlias = NDArray[np.uint64]
 
+_GAMMA, _FIRST, _SECOND = (
+    np.array(word, np.uint64)
+    for word in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+)
+_27, _30, _31 = (np.array(bits, np.uint64) for bits in (27, 30, 31))
+
 
 def _scramble(words: Words) -> Words:
     """Apply SplitMix64's step, a bijection in which every input bit moves every output bit."""
-    words = words + np.uint64(0x9E3779B97F4A7C15)
-    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return words ^ (words >> np.uint64(31))
+    words = words + _GAMMA
+    words ^= words >> _30
+    words *= _FIRST
+    words ^= words >> _27
+    words *= _SECOND
+    words ^= words >> _31
+    return words
 
 
 @dataclass(frozen=True)

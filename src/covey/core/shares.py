@@ -81,6 +81,9 @@ class Shares(Protocol):
         """Return the context within which the module's forward applies those scales."""
 
 
+_EVERYTHING = Share(None, frozenset({0}), frozenset({0}))
+
+
 @dataclass
 class Whole:
     """Everyone holds everything."""
@@ -91,7 +94,7 @@ class Whole:
         return 0
 
     def of(self, client: int, round: int) -> Share:
-        return Share(None, frozenset({0}), frozenset({0}))
+        return _EVERYTHING
 
     def scales(self, round: int) -> Mapping[str, float]:
         return {}

@@ -105,13 +105,13 @@ class LocalWork:
     def job(self, group: Group, round: int, start: Tensors, step: int | None = None) -> Job:
         """Describe a group's round, or one step of it."""
         setup, clients = self.setup, group.clients
-        feed = self._planner.feed(clients, round)
-        rates = self._planner.rates(feed.steps, round)
+        feed = self._planner.feed(clients, round, step)
+        rates = self._planner.rates(self._planner.steps(clients), round)
         if step is not None:
-            feed = feed.part(batches=slice(step * feed.accumulate, (step + 1) * feed.accumulate))
             rates = rates[:, step : step + 1]
-        first = {name: start[name][0] for name in setup.network.names if name in setup.personal}
-        start = {**start, **self.store.stacked(clients, PERSONAL, first)}
+        if setup.personal:
+            first = {name: start[name][0] for name in setup.network.names if name in setup.personal}
+            start = {**start, **self.store.stacked(clients, PERSONAL, first)}
         trained = self.names(group.share).trained
         seeds = setup.seeds.integers("layers", round, step or 0, clients)
         scale, form = self._progress.loss_scale, group.share.form
@@ -142,8 +142,10 @@ class LocalWork:
         if term.shift is not None:
             shift = {n: term.shift.get(n, job.start[n].new_zeros(())) for n in job.trained}
             term = replace(term, shift={n: t.expand_as(job.start[n]) for n, t in shift.items()})
-        kept = [self._optimizer(c, group.share) for c in group.clients.tolist()]
-        job = replace(job, term=term, optimizer=kept if setup.algorithm.keeps_optimizer else None)
+        kept = None
+        if setup.algorithm.keeps_optimizer:
+            kept = [self._optimizer(client, group.share) for client in group.clients.tolist()]
+        job = replace(job, term=term, optimizer=kept)
         try:
             with group.share.applied():
                 trained = (setup.executor.train if step is None else setup.executor.gradients)(job)
@@ -250,11 +252,10 @@ class LocalWork:
             counts, sends = counts & ~flags, sends & ~flags
 
         unreached = (name for name in job.trained if name not in trained.update)  # Sent as zeros.
-        size = size_in_bytes(job.start[name][0] for name in (*message.update, *unreached))
-        others = (job.start.get(n, t)[0] for n, t in [*buffers.items(), *moments.items()])
-        beside = size_in_bytes(others) + size_in_bytes(
-            t[0] for t in (*message.averaged.values(), *message.summed.values())
-        )
+        size = size_in_bytes(job.start[name] for name in (*message.update, *unreached)) // clients
+        others = [job.start.get(n, t) for n, t in [*buffers.items(), *moments.items()]]
+        others += [*message.averaged.values(), *message.summed.values()]
+        beside = size_in_bytes(others) // clients
         columns = {"loss": trained.loss, "weight": weight, "counts": counts}
         columns["bytes"] = sends * ((size if message.bytes is None else message.bytes) + beside)
         columns |= {f"out/{NON_FINITE}": ~finite} | {

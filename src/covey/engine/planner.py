@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -48,6 +48,8 @@ class Planner:
     def mine(self, cohort: Ints) -> Ints:
         """Return those of the cohort that this process trains."""
         setup = self._setup
+        if setup.exchange.size == 1:
+            return cohort
         if setup.homes is not None:
             return cohort.compress(setup.homes[cohort] == setup.exchange.rank)
         work = setup.batching.samples_per_round(self.sizes[cohort])
@@ -87,11 +89,21 @@ class Planner:
                 yield Group(left[:count], share)
                 left = left[count:]
 
-    def feed(self, clients: Ints, round: int) -> Feed:
-        """Lay out a group's batches."""
-        setup = self._setup
+    def feed(self, clients: Ints, round: int, step: int | None = None) -> Feed:
+        """Lay out a group's batches: those of the round, or of one of its steps."""
+        setup, batching = self._setup, self._setup.batching
         turns = self.turns[clients] if len(self.turns) else round - 1
-        return Feed.plan(self._samples, setup.batching, setup.seeds, clients, turns, setup.prepare)
+        if step is not None and batching.steps:  # A turn of its own spares laying out the others.
+            batching, turns, step = replace(batching, steps=1), turns * batching.steps + step, None
+        feed = Feed.plan(self._samples, batching, setup.seeds, clients, turns, setup.prepare)
+        if step is None:
+            return feed
+        return feed.part(batches=slice(step * feed.accumulate, (step + 1) * feed.accumulate))
+
+    def steps(self, clients: Ints) -> Ints:
+        """Count each client's optimizer steps in a round."""
+        batching = self._setup.batching
+        return -(-batching.per_round(self.sizes[clients]) // batching.accumulate)
 
     def rates(self, steps: Ints, round: int) -> Floats:
         """Give [clients, steps] learning rates, for clients that take so many steps."""

@@ -40,12 +40,13 @@ class Rounds(ABC):
 
     def run(self) -> tuple[dict[str, Any], Figures]:
         """Run the next round, and return its row of `metrics.jsonl` and its clients' figures."""
-        progress, sizes = self.progress, self.planner.sizes
+        progress = self.progress
         round = progress.round + 1
         cohort = self.planner.cohort(round)
         with self.clock.phase("exchange"):
             figures, extra = self._round(round, cohort)
-        for reason, clients in figures.left_out().items():
+        left_out = figures.left_out()
+        for reason, clients in left_out.items():
             ids = ", ".join(self.setup.data.train.ids[client] for client in clients[:10])
             why = "a non-finite update" if reason == NON_FINITE else reason
             log.warning("Round %d left out %d for %s: client %s.", round, len(clients), why, ids)
@@ -54,11 +55,10 @@ class Rounds(ABC):
                 f"In round {round} the update of every client was non-finite (NaN or infinite). "
                 "Lower client.optimizer.lr, set client.clip_norm, or look for NaN in the data."
             )
-        for client in figures.left_out().get(NON_FINITE, ()):
+        for client in left_out.get(NON_FINITE, ()):
             if self.local.store.get(client, OPTIMIZER):  # Its moments are no longer finite either.
                 self.local.store.put(client, OPTIMIZER, {})
-        batches = int(self.setup.batching.per_round(sizes[cohort]).max(initial=1))
-        steps = -(-batches // self.setup.batching.accumulate)
+        steps = int(self.planner.steps(cohort).max(initial=1))
         lr = float(self.planner.rates(np.array([steps]), round)[0, -1])
         scales = figures["scale"][figures["counts"] > 0]
         if progress.loss_scale is not None and scales.any():

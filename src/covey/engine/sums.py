@@ -226,9 +226,13 @@ class Sums:
         for part in reversed(setup.filters):
             with blame(f"{type(part).__name__}.on_total failed", TrainingError):
                 total = part.on_total(total)
-        for name in setup.network.trainable:
-            if name in total.sums and (touched := total.weights[name] > 0).any():
-                combined.update[name] = total.sums[name].div_(total.weights[name].where(touched, 1))
+        for name in (name for name in setup.network.trainable if name in total.sums):
+            weight = total.weights[name]
+            if not weight.dim():
+                if weight.item() > 0:
+                    combined.update[name] = total.sums[name].div_(weight)
+            elif (touched := weight > 0).any():
+                combined.update[name] = total.sums[name].div_(weight.where(touched, 1))
                 if not touched.all():
                     combined.touched[name] = touched
 

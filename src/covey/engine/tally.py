@@ -35,15 +35,18 @@ class Tally:
         ]
 
 
+def _column(group: Columns, key: str) -> NDArray[Any]:
+    """A group may have one value for all its clients, or none, which is 0."""
+    value, shape = group.get(key, 0), group["client"].shape
+    return np.asarray(value) if np.shape(value) == shape else np.full(shape, value)
+
+
 class Figures:
     """All processes' columns, in the order of the clients, so that no sum depends on placement."""
 
     def __init__(self, groups: Sequence[Columns]) -> None:
         keys = dict.fromkeys(key for group in groups for key in group)
-        columns = {
-            key: np.concatenate([np.broadcast_to(g.get(key, 0), g["client"].shape) for g in groups])
-            for key in keys
-        }
+        columns = {key: np.concatenate([_column(group, key) for group in groups]) for key in keys}
         order = np.argsort(columns.get("client", []), kind="stable")
         self._columns = {key: column[order] for key, column in columns.items()}
 

@@ -23,6 +23,8 @@ class Milestones:
     factor: float = 1.0
 
     def rates(self, progress: Floats) -> Floats:
+        if not self.at:
+            return np.full(progress.shape, self.lr, np.float64)
         passed = np.searchsorted(sorted(self.at), progress + 1e-9, side="right")
         return np.asarray(self.lr * self.factor**passed, np.float64)
 

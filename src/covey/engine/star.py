@@ -61,14 +61,15 @@ class Star(Rounds):
         setup.exchange.prepare([*self.residence.holders, *self.residence.residents])
         self.lockstep = any(len(ranks) < setup.exchange.size for ranks in self.residence.residents)
 
-    def redeal(self, round: int) -> bool:
+    def redeal(self, round: int) -> None:
         """Move the blocks, if they are dealt anew for this round."""
-        if self.setup.shares.deal(round) == self._deal:
-            return False
+        if self.setup.shares.deal(round) != self._deal:
+            self._move(round)
+
+    def _move(self, round: int) -> None:
         old = self.residence
         self._settle(round)
         moves.move(self.setup, old, self.residence, self.kept, self.local.store)
-        return True
 
     def groups(self, cohort: Ints, round: int) -> Iterator[Group]:
         """Yield the groups that this process trains."""

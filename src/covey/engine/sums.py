@@ -24,6 +24,8 @@ from covey.errors import TrainingError, blame
 
 Key: TypeAlias = tuple[int, str, str]
 """A sum's piece, kind and name."""
+Layout: TypeAlias = dict[Key, tuple[tuple[int, ...], torch.dtype]]
+"""Each sum's shape and type."""
 _LOWEST = torch.iinfo(torch.int64).min
 _UNWEIGHTED = ("summed", "maxima")
 
@@ -37,7 +39,7 @@ def _source(kind: str, name: str) -> str:
 class Report:
     """What a process tells the others before they add up."""
 
-    layout: dict[Key, tuple[tuple[int, ...], torch.dtype]]
+    layout: Layout
     tops: dict[int, float]
     """By piece, the largest logarithmic weight, by which the sums have been divided."""
     weights: dict[int, float]
@@ -158,38 +160,15 @@ class Sums:
     def finish(self, reports: Sequence[Report], round: int, step: int = 0) -> Combined:
         """Add up across the processes, given every process's report."""
         setup, holders = self._setup, self._residence.holders
-        layout = dict(
-            sorted({k: v for report in reports for k, v in report.layout.items()}.items())
-        )
-        layout = {
-            key: form for key, form in layout.items() if setup.exchange.rank in holders[key[0]]
+        found = {key: form for report in reports for key, form in report.layout.items()}
+        layout = {k: found[k] for k in sorted(found) if setup.exchange.rank in holders[k[0]]}
+        weights = {
+            key[0]: self._all_weight(key[0], reports) for key in layout if key[1] == "weight"
         }
-        for piece, top in self._tops.items():
-            self._shrink(
-                piece, math.exp(float(top) - max(r.tops.get(piece, -math.inf) for r in reports))
-            )
         whole = {k: v for k, v in layout.items() if self._gathers and k[1] in ("update", "buffers")}
-        by_holders: dict[Ranks, list[Key]] = defaultdict(list)
-        for key in layout:
-            if key[1] == "weight":
-                peak = max(r.tops.get(key[0], -math.inf) for r in reports) if self._is_log else 0
-                each = (
-                    (r.weights[key[0]], r.tops.get(key[0], 0))
-                    for r in reports
-                    if key[0] in r.weights
-                )
-                self._total(key, (), torch.float64).fill_(
-                    sum(w * math.exp(t - peak) for w, t in each)
-                )
-            elif key not in whole:
-                by_holders[holders[key[0]]].append(key)
-        for ranks, keys in sorted(by_holders.items()):
-            totals = {key: self._total(key, *layout[key]) for key in keys}
-            setup.exchange.sum([t for key, t in totals.items() if key[1] != "maxima"], ranks)
-            setup.exchange.maximum([t for key, t in totals.items() if key[1] == "maxima"], ranks)
+        self._across({k: v for k, v in layout.items() if k[1] != "weight" and k not in whole})
 
         combined, sums, divisors = Combined(), {}, {}
-        weights = {key[0]: t for key, t in self._totals.items() if key[1] == "weight"}
         for (piece, kind, name), total in self._totals.items():
             divisor = self._divisor(weights[piece], _source(kind, name))
             if kind == "update":
@@ -198,15 +177,33 @@ class Sums:
                 getattr(combined, kind)[name] = total
             elif kind in ("buffers", "moments", "averaged") and weights[piece] > 0:
                 getattr(combined, kind)[name] = total.div_(divisor.where(divisor > 0, 1))
-        if self._gathers:
-            for piece in sorted({key[0] for key in whole}):
-                members = sorted(client for r in reports for client in r.members.get(piece, ()))
-                self._combine(
-                    piece, members, {k: v for k, v in whole.items() if k[0] == piece}, combined
-                )
-        else:
+        if not self._gathers:
             self._divide(Total(round, step, sums, divisors, setup.seeds), combined)
+        for piece in sorted({key[0] for key in whole}):
+            members = sorted(client for r in reports for client in r.members.get(piece, ()))
+            self._combine(
+                piece, members, {k: v for k, v in whole.items() if k[0] == piece}, combined
+            )
         return combined
+
+    def _all_weight(self, piece: int, reports: Sequence[Report]) -> Tensor:
+        """Give the sum of all processes' weights, and bring this one's sums to the same scale."""
+        parts = [(r.weights[piece], r.tops.get(piece, 0.0)) for r in reports if piece in r.weights]
+        peak = max(top for _, top in parts)
+        if piece in self._tops:
+            self._shrink(piece, math.exp(float(self._tops[piece]) - peak))
+        weight = sum(part * math.exp(top - peak) for part, top in parts)
+        return self._total((piece, "weight", ""), (), torch.float64).fill_(weight)
+
+    def _across(self, layout: Layout) -> None:
+        """Reduce each sum among its holders, in an order that they all share."""
+        exchange, by_holders = self._setup.exchange, defaultdict[Ranks, list[Key]](list)
+        for key in layout:
+            by_holders[self._residence.holders[key[0]]].append(key)
+        for ranks, keys in sorted(by_holders.items()):
+            totals = {key: self._total(key, *layout[key]) for key in keys}
+            exchange.sum([t for key, t in totals.items() if key[1] != "maxima"], ranks)
+            exchange.maximum([t for key, t in totals.items() if key[1] == "maxima"], ranks)
 
     def _divisor(self, weight: Tensor, name: str) -> Tensor:
         if (0, "cover", name) not in self._totals:
@@ -236,13 +233,7 @@ class Sums:
                 if not touched.all():
                     combined.touched[name] = touched
 
-    def _combine(
-        self,
-        piece: int,
-        members: list[int],
-        layout: dict[Key, tuple[tuple[int, ...], torch.dtype]],
-        combined: Combined,
-    ) -> None:
+    def _combine(self, piece: int, members: list[int], layout: Layout, combined: Combined) -> None:
         """Give a robust aggregator all updates of a piece."""
         setup, own = self._setup, self._kept.pop(piece, {})
         stacks = {
@@ -254,9 +245,8 @@ class Sums:
         for row, client in enumerate(members):
             for key, value in own.pop(client, {}).items():
                 stacks[key][row] = value
-        setup.exchange.sum(
-            stacks.values(), self._residence.holders[piece]
-        )  # Each row has one source.
+        # Each row has one source, so the sum gathers them.
+        setup.exchange.sum(stacks.values(), self._residence.holders[piece])
         weights = stacks[piece, "weight", ""]
         weights = weights.softmax(0) if setup.aggregator.logarithmic else weights / weights.sum()
         updates, buffers = (

@@ -62,26 +62,21 @@ class Sync(Star):
         super().restore(saved)
         self._prepare()
 
-    def redeal(self, round: int) -> bool:
-        if self.setup.shares.deal(round) == self._deal:
-            return False
+    def _move(self, round: int) -> None:
         self.kept = self._stepper.state() if self._stepper else {}
         if self._buckets:
             self._buckets.close()
         self._stepper = self._buckets = None
-        super().redeal(round)
+        super()._move(round)
         self._prepare()
-        return True
 
     def _round(self, round: int, cohort: Ints) -> tuple[Figures, dict[str, Any]]:
         self.redeal(round)
         progress, steps = self.progress, self.setup.batching.steps or 1
         columns: list[Columns] = []
-        skipped, unexplained, mine = 0, 0, self.planner.mine(cohort)
-        feeds = [
-            self.planner.feed(mine[[i]], round).one_by_one()
-            for i in range(len(mine) * self._overlaps)
-        ]
+        skipped, unexplained = 0, 0
+        mine = self.planner.mine(cohort).tolist() if self._overlaps else []
+        feeds = {c: self.planner.feed(np.array([c]), round).one_by_one() for c in mine}
         for step, rate in enumerate(self.planner.rates(np.array([steps]), round)[0].tolist()):
             if self._overlaps:
                 found, combined, finite = self._overlapped(round, cohort, step, feeds)
@@ -146,22 +141,23 @@ class Sync(Star):
             network.module.zero_grad()
 
     def _overlapped(
-        self, round: int, cohort: Ints, step: int, feeds: list[Iterator[Batch]]
+        self, round: int, cohort: Ints, step: int, feeds: dict[int, Iterator[Batch]]
     ) -> tuple[list[Columns], Combined, bool]:
+        """Take one step's gradients. `feeds` has the batches of each client of this process."""
         setup, network, buckets = self.setup, self.setup.network, self._buckets
         assert buckets is not None
-        each = self.weights_by_size(round, cohort).tolist()
-        weights = {client: w / max(each) for client, w in zip(cohort.tolist(), each, strict=True)}
+        each = self.weights_by_size(round, cohort).numpy()
+        weights = dict(zip(cohort.tolist(), (each / each.max(initial=0)).tolist(), strict=True))
         shares = {client: setup.shares.of(client, round) for client in weights}
-        scale, mine = self.progress.loss_scale or 1.0, self.planner.mine(cohort).tolist()
+        scale, last = self.progress.loss_scale or 1.0, next(reversed(feeds), None)
         tally, sums = Tally(), Sums(setup, self.residence)
         buckets.reset()
-        for client, feed in zip(mine, feeds, strict=True):
+        for client, feed in feeds.items():
             share, began = shares[client], time.perf_counter()
             names = self.local.names(share)
             trained, start = names.trained, network.tensors(names.buffers)
             batches = list(islice(feed, setup.batching.accumulate))
-            arm = partial(buckets.arm, trained) if client == mine[-1] else None
+            arm = partial(buckets.arm, trained) if client == last else None
             with self.clock.phase("local steps"), network.lent(start, trained), share.applied():
                 network.bind({name: tensor.clone() for name, tensor in start.items()})
                 seed_layers(

@@ -94,7 +94,8 @@ class Planner:
         setup, batching = self._setup, self._setup.batching
         turns = self.turns[clients] if len(self.turns) else round - 1
         if step is not None and batching.steps:  # A turn of its own spares laying out the others.
-            batching, turns, step = replace(batching, steps=1), turns * batching.steps + step, None
+            turns, step = turns * batching.steps + step, None
+            batching = replace(batching, steps=1)
         feed = Feed.plan(self._samples, batching, setup.seeds, clients, turns, setup.prepare)
         if step is None:
             return feed

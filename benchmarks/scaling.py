@@ -34,7 +34,12 @@ def population(clients, cohort):
         return {"train": (inputs[: 2 * clients], labels[: 2 * clients])}
 
     held = []
-    config = {"rounds": 12, "model": "mlp", "topology": {"sample": cohort}, "device": "cpu"}
+    config = {
+        "rounds": max(12, 30_000 // cohort),
+        "model": "mlp",
+        "topology": {"sample": cohort},
+        "device": "cpu",
+    }
     return covey_run(config, f"data.split.clients={clients}", data=data)
 
 

@@ -250,6 +250,23 @@ def test_a_group_that_runs_out_of_memory_is_halved(train):
     assert result.model.w.item() == pytest.approx(4)
 
 
+def test_a_halved_group_steps_its_kept_optimizers_once(train):
+    def cramped(output, target):
+        """It fails on the second client's step of round 2, after the first client's."""
+        if output.requires_grad:
+            seen.append(target.max().item())
+            if seen[-5:] == [3, 6, 0, 3, 6] and not failures:
+                failures.append(1)
+                raise torch.OutOfMemoryError
+        return along(output, target)
+
+    seen, failures = [], []
+    config = toys.config(2, optimizer={"lr": 1, "momentum": 0.5}, algorithm="local_sgd")
+    result = train(config, "executor=sequential", model=Value, data=moving(3, 6, 0), loss=cramped)
+    assert failures
+    assert result.model.w.item() == pytest.approx(1 + 3 + 1.5 * 3)
+
+
 def test_a_modules_name_may_have_a_slash(train, tmp_path):
     def model():
         named = nn.Sequential()

@@ -305,6 +305,12 @@ def test_a_perceptron_takes_the_sequential_executors_steps(settings, train):
     assert_same_run(*runs, 1e-5)
 
 
+@pytest.mark.parametrize("loss", [nn.CrossEntropyLoss(), functional.cross_entropy])
+def test_torchs_cross_entropy_takes_the_path_of_the_built_in_one(loss, train):
+    config = toys.config(2, model=perceptron, data=toys.clients)
+    assert_same_run(train(config, loss=loss), train(config))
+
+
 def test_a_client_with_a_nan_is_left_out_by_both_executors(train):
     data = toys.clients()
     data["train"]["c2"][0][7, 1] = torch.nan

@@ -21,12 +21,23 @@ from covey.models import building, pretrained
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+def _is_plain_cross_entropy(loss: object) -> bool:
+    if type(loss) is nn.CrossEntropyLoss:
+        options = (loss.reduction, loss.ignore_index, loss.label_smoothing)
+        return loss.weight is None and options == ("mean", builtin.IGNORED, 0)
+    return loss is nn.functional.cross_entropy
+
+
 def loss_for(
-    how: losses.LossConfig | None, weights: Tensor | None, device: torch.device
+    how: losses.LossConfig | None, info: Info, weights: Tensor | None, device: torch.device
 ) -> builtin.Loss | None:
     """Build the loss that the config names."""
     if isinstance(how, Custom):
         loss = how.bound()
+        if not info.target_shape and _is_plain_cross_entropy(loss):
+            return (
+                builtin.CrossEntropy()
+            )  # With one label to a sample it is the same, and stacks best.
         return loss.to(device) if isinstance(loss, nn.Module) else loss
     if isinstance(how, losses.CrossEntropy):
         return builtin.CrossEntropy(how.label_smoothing, weights)
@@ -57,7 +68,7 @@ class Blueprint:
                 self._aside[name], parameter.data = parameter.data, placeholder(parameter, device)
         listed = record.get("class_weights")
         weights = torch.tensor(listed, dtype=torch.float32, device=device) if listed else None
-        loss, precision = loss_for(config.loss, weights, device), PRECISIONS[config.precision]
+        loss, precision = loss_for(config.loss, info, weights, device), PRECISIONS[config.precision]
         self.network = Network(module.to(device).train(), loss, device, precision, weights)
         if not self.network.trainable:
             raise ConfigError("model has no parameter that requires a gradient.")

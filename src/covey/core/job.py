@@ -62,7 +62,7 @@ class Job:
     """One for each client, for dropout and other random layers."""
     term: GradientTerm = field(default_factory=GradientTerm)
     optimizer: Sequence[OptimizerState] | None = None
-    """Each client's state, which may be changed in place. None if it is new and not kept."""
+    """Each client's state, or None if it is new and not kept. A lone one may change in place."""
     loss_scale: float | None = None
     """Under fp16. A client that overflows skips the step, and halves its own scale."""
     share: Hashable = None

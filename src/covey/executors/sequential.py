@@ -45,6 +45,8 @@ class Sequential:
         losses, states, scales = [], [], []
         for row, batches in self._each_client(job, models):
             state = None if job.optimizer is None else job.optimizer[row]
+            if state and len(job.feed) > 1:  # A group that runs out of memory starts again.
+                state = {key: tensor.clone() for key, tensor in state.items()}
             stepper = Stepper(self.optimizer, self._parameters(job), state)
             loss, scale = self._steps(job, row, batches, stepper)
             losses.append(loss)

@@ -15,16 +15,33 @@ from tests.support.places import COVEY, DIGITS, SHARED, await_round, call, needs
 from tests.support.toys import assert_same_run
 
 RUN = ["run", DIGITS, "rounds=3", "device=cpu"]
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+TORCHRUN = [
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node=2",
+]
 WITH_SLURM = SHARED / "slurm/with-slurm"
 
 
 def may_isolate():
-    return sys.platform == "linux" and os.geteuid() == 0 and call("unshare", "--net", "true").returncode == 0
+    return (
+        sys.platform == "linux"
+        and os.geteuid() == 0
+        and call("unshare", "--net", "true").returncode == 0
+    )
 
 
-needs_namespaces = pytest.mark.skipif(not may_isolate(), reason="needs root, for network namespaces")
-needs_slurm = [needs_namespaces, needs_program("srun"), pytest.mark.skipif(not WITH_SLURM.exists(), reason="needs with-slurm")]
+needs_namespaces = pytest.mark.skipif(
+    not may_isolate(), reason="needs root, for network namespaces"
+)
+needs_slurm = [
+    needs_namespaces,
+    needs_program("srun"),
+    pytest.mark.skipif(not WITH_SLURM.exists(), reason="needs with-slurm"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -52,9 +69,14 @@ def test_a_launcher_gives_the_same_bits(launcher, expected, tmp_path):
 def test_mpi4py_finds_rank_zero(tmp_path):
     for library in Path("/usr/lib").glob("*/libmpich.so.12"):  # mpi4py knows it by another name.
         (tmp_path / "libmpi.so.12").symlink_to(library)
-    script = "import covey, sys; world = covey.connect(device='cpu'); world.barrier(); print(world.size, 'mpi4py.MPI' in sys.modules)"
-    done = call("mpirun", "-n", "2", sys.executable, "-c", script, env={"LD_LIBRARY_PATH": str(tmp_path)})
-    assert (done.returncode, done.stdout.count("True"), done.stdout.count("2")) == (0, 2, 2), done.stderr
+    script = "import covey, sys; world = covey.connect(device='cpu'); world.barrier(); "
+    script += "print(world.size, 'mpi4py.MPI' in sys.modules)"
+    done = call(
+        "mpirun", "-n", "2", sys.executable, "-c", script, env={"LD_LIBRARY_PATH": str(tmp_path)}
+    )
+    assert (done.returncode, done.stdout.count("True"), done.stdout.count("2")) == (0, 2, 2), (
+        done.stderr
+    )
 
 
 def test_two_local_runs_at_once_listen_on_loopback_only(expected, tmp_path):
@@ -62,13 +84,24 @@ def test_two_local_runs_at_once_listen_on_loopback_only(expected, tmp_path):
     try:
         await_round(tmp_path / "long", 1, long)
         workers = psutil.Process(long.pid).children()
-        addresses = {c.laddr.ip for p in workers for c in p.net_connections() if c.status == "LISTEN"}
+        addresses = {
+            c.laddr.ip for p in workers for c in p.net_connections() if c.status == "LISTEN"
+        }
         assert addresses == {"127.0.0.1"}
         for worker in workers:  # They keep their ports, and leave the cores to the other run.
             worker.suspend()
         hidden = 128  # As in a notebook, the model is a lambda with a closure.
-        model = lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, hidden), nn.ReLU(), nn.Linear(hidden, 10))  # noqa: E731
-        assert_same_run(covey.run(DIGITS, RUN[2:], model=model, procs=2, out=tmp_path / "run", quiet=True), expected)
+        result = covey.run(
+            DIGITS,
+            RUN[2:],
+            model=lambda: nn.Sequential(
+                nn.Flatten(), nn.Linear(64, hidden), nn.ReLU(), nn.Linear(hidden, 10)
+            ),
+            procs=2,
+            out=tmp_path / "run",
+            quiet=True,
+        )
+        assert_same_run(result, expected)
         with pytest.raises(covey.ConfigError, match="Another run is using"):
             covey.run(DIGITS, ["rounds=100000"], out=tmp_path / "long", resume=True)
     finally:
@@ -84,13 +117,29 @@ def test_two_network_namespaces_are_two_hosts(expected, tmp_path):
         while any(psutil.Process(host.pid).name() != "sleep" for host in hosts):
             time.sleep(0.01)
         inside = [["nsenter", "--target", host.pid, "--net", "--uts"] for host in hosts]
-        assert not call(*inside[0], "ip", "link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", hosts[1].pid).returncode
+        cable = f"ip link add wire type veth peer name wire netns {hosts[1].pid}"
+        assert not call(*inside[0], *cable.split()).returncode
         ranks = []
         for rank, there in enumerate(inside):
-            wiring = f"hostname host{rank} && ip link set lo up && ip address add 192.0.2.{rank + 1}/24 dev wire && ip link set wire up"
+            wiring = f"hostname host{rank} && ip link set lo up && ip link set wire up"
+            wiring += f" && ip address add 192.0.2.{rank + 1}/24 dev wire"
             assert not call(*there, "sh", "-c", wiring).returncode
-            env = {"WORLD_RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDRESS": "192.0.2.1", "MASTER_PORT": "29400"}
-            ranks.append(start(*there, *COVEY, *RUN, "--out", tmp_path / "run", env=env | {"COVEY_TIMEOUT": "90"}))
+            env = {
+                "WORLD_RANK": str(rank),
+                "WORLD_SIZE": "2",
+                "MASTER_ADDRESS": "192.0.2.1",
+                "MASTER_PORT": "29400",
+            }
+            ranks.append(
+                start(
+                    *there,
+                    *COVEY,
+                    *RUN,
+                    "--out",
+                    tmp_path / "run",
+                    env=env | {"COVEY_TIMEOUT": "90"},
+                )
+            )
         outputs = [rank.communicate(timeout=200)[0] for rank in ranks]
         assert [rank.returncode for rank in ranks] == [0, 0], outputs
     finally:
@@ -103,7 +152,9 @@ def test_two_network_namespaces_are_two_hosts(expected, tmp_path):
 def test_doctor_shows_each_rank_and_checks_the_sum():
     done = call(*COVEY, "doctor", "--procs", 2, "--mesh", "{shard: 2}", "--device", "cpu")
     assert done.returncode == 0, done.stderr
-    assert all(text in done.stdout for text in ("rank 1 of 2", "shard [0, 1]", "data [1]", "correct"))
+    assert all(
+        text in done.stdout for text in ("rank 1 of 2", "shard [0, 1]", "data [1]", "correct")
+    )
 
 
 def test_a_slurm_job_pauses_before_its_end(train, monkeypatch):

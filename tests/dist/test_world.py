@@ -10,7 +10,16 @@ import covey
 from covey.dist.launchers import detect, first_host, tasks_per_node
 from covey.dist.mesh import Grid
 
-STEP = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "7", "SLURM_PROCID": "6", "SLURM_LOCALID": "0", "SLURM_NODEID": "3", "SLURM_STEP_NODELIST": "gpu-a[007,010-012],b3", "SLURM_STEP_TASKS_PER_NODE": "2(x3),1"}
+STEP = {
+    "SLURM_JOB_ID": "7",
+    "SLURM_STEP_ID": "0",
+    "SLURM_STEP_NUM_TASKS": "7",
+    "SLURM_PROCID": "6",
+    "SLURM_LOCALID": "0",
+    "SLURM_NODEID": "3",
+    "SLURM_STEP_NODELIST": "gpu-a[007,010-012],b3",
+    "SLURM_STEP_TASKS_PER_NODE": "2(x3),1",
+}
 
 
 def test_slurms_lists():
@@ -26,7 +35,15 @@ def test_slurms_lists():
         (STEP, ("srun", 6, 7)),
         (STEP | {"PMI_RANK": "6", "PMI_SIZE": "7"}, ("srun", 6, 7)),
         (STEP | {"RANK": "1", "WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "x"}, ("torchrun", 1, 2)),
-        (STEP | {"OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_SIZE": "3", "OMPI_COMM_WORLD_LOCAL_RANK": "2"}, ("mpirun", 2, 3)),
+        (
+            STEP
+            | {
+                "OMPI_COMM_WORLD_RANK": "2",
+                "OMPI_COMM_WORLD_SIZE": "3",
+                "OMPI_COMM_WORLD_LOCAL_RANK": "2",
+            },
+            ("mpirun", 2, 3),
+        ),
         ({"SLURM_JOB_ID": "7", "SLURM_NTASKS": "8", "SLURM_PROCID": "0"}, ("none", 0, 1)),
         ({"WORLD_RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDRESS": "a"}, ("environment", 1, 2)),
     ],
@@ -40,7 +57,13 @@ def test_the_axes_of_rank_five_of_eight():
     grid = Grid({"row_matmul": 2, "col_matmul": 2}, 8)
     lines = {name: next(line for line in grid.lines([name]) if 5 in line) for name in grid.names}
     block = [4, 5, 6, 7]
-    assert lines == {"row_matmul": [4, 5], "col_matmul": [5, 7], "matmul": block, "model": block, "data": [1, 5]}
+    assert lines == {
+        "row_matmul": [4, 5],
+        "col_matmul": [5, 7],
+        "matmul": block,
+        "model": block,
+        "data": [1, 5],
+    }
     with pytest.raises(covey.ConfigError, match="Did you mean matmul"):
         grid.lines(["matmull"])
     with pytest.raises(covey.ConfigError, match="doesn't divide"):
@@ -78,7 +101,9 @@ def test_groups_broadcasts_and_main_first(pool, tmp_path):
 
 def test_an_existing_process_group_is_adopted_and_left_open(pool, tmp_path):
     def task():
-        dist.init_process_group("gloo", f"file://{tmp_path}/own", rank=int(os.environ["RANK"]), world_size=2)
+        dist.init_process_group(
+            "gloo", f"file://{tmp_path}/own", rank=int(os.environ["RANK"]), world_size=2
+        )
         with covey.connect(device="cpu") as world:
             size = world.size
         dist.barrier()
@@ -88,11 +113,18 @@ def test_an_existing_process_group_is_adopted_and_left_open(pool, tmp_path):
     assert pool.run(task, 2) == [2, 2]
 
 
-@pytest.mark.parametrize(("rank", "absent"), [(0, "rank 1, 2 never came"), (1, "Rank 0 never came")])
+@pytest.mark.parametrize(
+    ("rank", "absent"), [(0, "rank 1, 2 never came"), (1, "Rank 0 never came")]
+)
 def test_a_timeout_says_who_never_came(rank, absent, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
-    for name, value in {"RANK": rank, "WORLD_SIZE": 3, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}.items():
+    for name, value in {
+        "RANK": rank,
+        "WORLD_SIZE": 3,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": port,
+    }.items():
         monkeypatch.setenv(name, str(value))
     with pytest.raises(covey.TrainingError, match=absent):
         covey.connect(timeout=0.5)

@@ -81,7 +81,8 @@ class Exchange:
             with _talking():
                 send(flat.view(-1))
             if not whole:
-                for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
+                parts = flat.split([t.numel() for t in bucket])
+                for tensor, part in zip(bucket, parts, strict=True):
                     tensor.copy_(part.view(tensor.shape))
 
     def sum(self, tensors: Iterable[Tensor], ranks: Ranks | None = None) -> None:
@@ -95,10 +96,11 @@ class Exchange:
 
     def broadcast(self, tensors: Iterable[Tensor], source: int, ranks: Ranks | None = None) -> None:
         """Overwrite the tensors with those of `source`."""
-        origin = self._axis.ranks[source]
-        self._in_buckets(
-            tensors, ranks, lambda t: dist.broadcast(t.view(torch.uint8), origin, self._group(ranks))
-        )
+
+        def send(flat: Tensor) -> None:
+            dist.broadcast(flat.view(torch.uint8), self._axis.ranks[source], self._group(ranks))
+
+        self._in_buckets(tensors, ranks, send)
 
     def start_sum(self, flat: Tensor, ranks: Ranks | None = None) -> Callable[[], None]:
         """Begin to sum a contiguous tensor in place, and return what waits for the end."""
@@ -146,22 +148,20 @@ class Exchange:
 
     def hand_over(self, parcels: Mapping[int, Mapping[str, Tensor]]) -> list[dict[str, Tensor]]:
         """Send named tensors to some processes, and return what each process sent to this one."""
-        notes = self.gather(
-            {
-                rank: [(name, t.shape, t.dtype, t.device.type) for name, t in parcel.items()]
-                for rank, parcel in parcels.items()
-            }
-        )
+        outgoing = {rank: parcel for rank, parcel in parcels.items() if rank != self.rank}
+        labels = {
+            rank: [(name, t.shape, t.dtype, t.is_cpu) for name, t in parcel.items()]
+            for rank, parcel in outgoing.items()
+        }
         got = [
             {
-                name: torch.empty(shape, dtype=dtype, device="cpu" if kind == "cpu" else self.device)
-                for name, shape, dtype, kind in (note.get(self.rank, []) if rank != self.rank else [])
+                name: torch.empty(shape, dtype=dtype, device="cpu" if is_cpu else self.device)
+                for name, shape, dtype, is_cpu in announced.get(self.rank, [])
             }
-            for rank, note in enumerate(notes)
+            for announced in self.gather(labels)
         ]
-        others = (rank for rank in parcels if rank != self.rank)
         self.swap(
-            {rank: [t.contiguous() for t in parcels[rank].values()] for rank in others},
+            {rank: [t.contiguous() for t in parcel.values()] for rank, parcel in outgoing.items()},
             {rank: list(parcel.values()) for rank, parcel in enumerate(got)},
         )
         got[self.rank] = dict(parcels.get(self.rank, {}))

@@ -189,7 +189,8 @@ class World:
         axes = " × ".join(f"{name} {size}" for name, size in self._grid.sizes.items())
         return (
             f"rank {self.rank} of {self.size} (local {self.local_rank} of {self.local_size}) on "
-            f"{socket.gethostname()}, {self.device}, {self.backend}, launcher {self.launcher}, {axes}"
+            f"{socket.gethostname()}, {self.device}, {self.backend}, "
+            f"launcher {self.launcher}, {axes}"
         )
 
 

@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 import zipfile
@@ -76,6 +77,13 @@ def test_bad_input_is_refused_before_anything_is_written(override, message, tmp_
     with pytest.raises(covey.ConfigError, match=message):
         covey.run(DIGITS, [override], out="run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_missing_extra_is_named_with_a_command_that_works_anywhere(train, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    train(DIGITS, "rounds=1", "track=wandb")
+    advice = r"without it: This needs covey's wandb extra .*: pip install 'wandb>=[\d.]+'\n"
+    assert re.search(advice, capsys.readouterr().err)
 
 
 def test_a_model_with_too_few_outputs_is_refused(train):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import re
+import shlex
 import sysconfig
 import traceback
 from collections.abc import Iterator
@@ -28,7 +30,12 @@ class TrainingError(CoveyError, RuntimeError):
 
 
 def describe(error: BaseException) -> str:
-    """Give the error's type and message, and the last line of the user's code that it passed."""
+    """Give the error's type and message, and the last line of the user's code that it passed.
+
+    covey's own errors need only their message.
+    """
+    if isinstance(error, CoveyError):
+        return str(error)
     ours = (str(Path(__file__).parent), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
     frames = [
         frame
@@ -57,6 +64,11 @@ def needs(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        from importlib.metadata import requires
+
+        # The packages are named, since the user may have no clone to install the extra from.
+        lines = (line.partition(";") for line in requires("covey") or ())
+        packages = [package for package, _, marker in lines if extra in re.findall(r"\w+", marker)]
         raise ConfigError(
-            f"This needs {module} ({error}). In covey's folder, run: pip install '.[{extra}]'"
+            f"This needs covey's {extra} extra ({error}). Run: pip install {shlex.join(packages)}"
         ) from error

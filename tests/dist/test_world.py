@@ -68,6 +68,8 @@ def test_the_axes_of_rank_five_of_eight():
         grid.lines(["matmull"])
     with pytest.raises(covey.ConfigError, match="doesn't divide"):
         Grid({"model": 3}, 8)
+    with pytest.raises(covey.ConfigError, match="leave 4 for data"):
+        Grid({"model": 2, "data": 2}, 8)
 
 
 def test_in_a_single_process_every_call_works():
@@ -128,3 +130,23 @@ def test_a_timeout_says_who_never_came(rank, absent, monkeypatch):
         monkeypatch.setenv(name, str(value))
     with pytest.raises(covey.TrainingError, match=absent):
         covey.connect(timeout=0.5)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("MASTER_PORT", "99999"),
+        ("COVEY_TIMEOUT", "inf"),
+        ("COVEY_TIMEOUT", "-1"),
+        ("COVEY_TIMEOUT", "5m"),
+        ("COVEY_RENDEZVOUS_FILE", "absent/store"),
+        ("COVEY_RENDEZVOUS_FILE", "."),
+    ],
+)
+def test_a_bad_variable_is_named_at_once(name, value, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    env = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", name: value}
+    for setting in env.items():
+        monkeypatch.setenv(*setting)
+    with pytest.raises(covey.ConfigError, match=f"{name} is"):
+        covey.connect()

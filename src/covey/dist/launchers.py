@@ -34,10 +34,12 @@ def detect(env: Environment) -> Launch:
             f"The launcher's variables give rank {launch.rank} in a world of {launch.size}. "
             "Ranks are counted from 0."
         )
+    if (port := _number(env, "MASTER_PORT") or launch.port) and port > 65535:
+        raise ConfigError(f"MASTER_PORT is {port}, but ports end at 65535.")
     return replace(
         launch,
         address=env.get("MASTER_ADDR") or env.get("MASTER_ADDRESS") or launch.address,
-        port=_number(env, "MASTER_PORT") or launch.port,
+        port=port,
         file=env.get("COVEY_RENDEZVOUS_FILE") or None,
     )
 

@@ -26,12 +26,18 @@ class Grid:
         if "matmul" in named and named.keys() & _MATMUL:
             raise ConfigError("The axis matmul spans row_matmul and col_matmul. Name it or them.")
         model = math.prod(named.values())
-        if size % model or mesh.get("data", size // model) != size // model:
+        data, rest = divmod(size, model)
+        if rest:
             raise ConfigError(
-                f"The mesh {dict(mesh)} takes {model * mesh.get('data', 1)} processes, "
+                f"The mesh {named} takes {model} processes, "
                 f"which doesn't divide the world of {size}."
             )
-        self.sizes = named | {"data": size // model}
+        if mesh.get("data", data) != data:
+            raise ConfigError(
+                f"The mesh is {dict(mesh)}, but its other axes leave {data} for data in a world of "
+                f"{size}. Leave data out: it is what remains."
+            )
+        self.sizes = named | {"data": data}
         self._spans: dict[str, tuple[str, ...]] = {name: (name,) for name in self.sizes}
         self._spans["model"] = tuple(named)
         self._spans.setdefault("matmul", tuple(name for name in _MATMUL if name in named))

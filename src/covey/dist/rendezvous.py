@@ -48,6 +48,11 @@ def meet(launch: Launch, timeout: float) -> Meeting:
 @cache  # Rank 0 serves it until it exits, so that a slower process never finds it gone.
 def _open(launch: Launch, timeout: float) -> Meeting:
     if launch.file:
+        file = Path(launch.file)
+        if file.is_dir() or not file.parent.is_dir():  # torch would wait five minutes for it.
+            raise ConfigError(
+                f"COVEY_RENDEZVOUS_FILE is {file}, but it should be a file in a folder that exists."
+            )
         return Meeting(dist.FileStore(launch.file, launch.size), None)
     if launch.address and launch.port:
         agent_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
@@ -142,9 +147,8 @@ def roll_call(store: dist.Store, launch: Launch, me: Member, timeout: float) -> 
     )
 
 
-def choose_interface(address: str | None, members: list[Member]) -> None:
+def choose_interface(address: str | None, one_host: bool) -> None:
     """Point gloo at the network that reaches rank 0. Its own guess is often a loopback alias."""
-    one_host = len({member.host for member in members}) == 1
     mine = "127.0.0.1"
     if address is not None:
         family, kind, _, _, target = socket.getaddrinfo(address, 1, type=socket.SOCK_DGRAM)[-1]

@@ -14,7 +14,7 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import cloudpickle
 
@@ -85,7 +85,8 @@ def _attend(children: list[subprocess.Popen[bytes]], asked: signals.Asked) -> No
         time.sleep(0.02)
 
 
-def _outcome(folder: Path, codes: list[int | None]) -> T:  # type: ignore[type-var]
+def _outcome(folder: Path, codes: list[int | None]) -> Any:
+    """Raise the first cause of a failure, or return rank 0's result."""
     for rank, code in enumerate(codes):
         if code and code < 0 and not (folder / f"error-{rank}").exists():
             cause = signal.Signals(-code).name
@@ -96,8 +97,7 @@ def _outcome(folder: Path, codes: list[int | None]) -> T:  # type: ignore[type-v
     for rank, code in enumerate(codes):
         if code:
             raise TrainingError(f"Rank {rank} exited with status {code}.")
-    result: T = pickle.loads((folder / "result").read_bytes())
-    return result
+    return pickle.loads((folder / "result").read_bytes())
 
 
 def _serve(folder: Path) -> None:

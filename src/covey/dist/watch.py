@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from covey.dist.exchange import PeerLost
 from covey.dist.world import World
-from covey.errors import CoveyError, TrainingError, describe
+from covey.errors import TrainingError, describe
 
 GRACE_SECONDS = 3.0
 _NOTE_BYTES = 4096
@@ -71,8 +71,7 @@ def watched(world: World) -> Iterator[None]:
         second_hand = isinstance(error, PeerLost) or "gloo/transport" in str(error)
         if second_hand and ring.heard.wait(GRACE_SECONDS) and ring.cause:
             raise TrainingError(ring.cause) from None
-        text = str(error) if isinstance(error, CoveyError) else describe(error)
-        ring.tell(f"Rank {world.rank} failed: {text}")
+        ring.tell(f"Rank {world.rank} failed: {describe(error)}")
         raise
     else:
         ring.tell("")

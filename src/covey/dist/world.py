@@ -6,7 +6,7 @@ import logging
 import os
 import socket
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
@@ -27,6 +27,7 @@ log = logging.getLogger("covey")
 
 MEETING_SECONDS = 300.0
 EXCHANGE_SECONDS = 1800.0
+MAX_SECONDS = 10**8
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ class World:
     def group(self, ranks: Sequence[int]) -> dist.ProcessGroup:
         """Return the group of these ranks. Every process must ask for a new one of two or more."""
         if not dist.is_initialized():  # A single process makes one only if it is asked to.
-            rendezvous.choose_interface(None, [rendezvous.Member("", 0)])
+            rendezvous.choose_interface(None, one_host=True)
             backend = _backends(self.backend == "nccl")
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
             self._owned = True
@@ -218,9 +219,10 @@ def connect(
     timeout = timeout or _seconds(os.environ.get("COVEY_TIMEOUT"))
     meeting = rendezvous.meet(launch, timeout or MEETING_SECONDS)
     members = rendezvous.roll_call(meeting.store, launch, me, timeout or MEETING_SECONDS)
-    rendezvous.choose_interface(meeting.address, members)
+    rendezvous.choose_interface(meeting.address, len({m.host for m in members}) == 1)
     launch = _located(launch, members)
-    chosen = _device(min(member.gpus for member in members) and gpus, launch.local_rank or 0)
+    all_have_gpus = all(member.gpus for member in members)
+    chosen = _device(gpus if all_have_gpus else 0, launch.local_rank or 0)
     nccl = chosen.type == "cuda" and _own_gpus(meeting.store, launch, chosen)
     dist.init_process_group(
         _backends(nccl),
@@ -233,10 +235,14 @@ def connect(
 
 
 def _seconds(text: str | None) -> float | None:
-    try:
-        return float(text) if text else None
-    except ValueError:
-        raise ConfigError(f"COVEY_TIMEOUT is {text!r}, but it should be seconds.") from None
+    if not text:
+        return None
+    with suppress(ValueError):
+        if 0 < float(text) <= MAX_SECONDS:
+            return float(text)
+    raise ConfigError(
+        f"COVEY_TIMEOUT is {text!r}, but it should be seconds, above 0 and up to {MAX_SECONDS:,}."
+    )
 
 
 def _backends(nccl: bool) -> str:

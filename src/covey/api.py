@@ -34,7 +34,8 @@ def run(
 
     `config` is a mapping or a YAML file, and `overrides` are `key.path=value`. `model`, `data`,
     `loss` and `topology` take the place of the config's. `procs` starts that many processes on this
-    machine. Ctrl-C finishes the round and writes a checkpoint before it raises.
+    machine. Ctrl-C finishes the round and writes a checkpoint before it raises. After any other
+    pause, the result's `status` is `paused`.
 
     Bad config or data raises `ConfigError`, and a run that fails `TrainingError`.
     """
@@ -49,7 +50,7 @@ def run(
         raise ConfigError("--resume needs --out, the folder of the run to continue.")
     if stop_after is not None and stop_after < 1:
         raise ConfigError(f"--stop-after is {stop_after}, but rounds are counted from 1.")
-    folder = None if out is None else Path(out).expanduser().absolute()
+    folder = None if out is None else RunFolder(out).path
     task = partial(_execute, checked, folder, resume, stop_after, quiet, started)
     if procs == 1:
         path, status = task()

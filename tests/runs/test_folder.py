@@ -58,12 +58,37 @@ def test_a_run_is_never_overwritten(again):
     assert contents(again().path) == before
 
 
-@pytest.mark.parametrize("name", ["config.yaml", "data.json", "clients.jsonl"])
+@pytest.mark.parametrize("name", ["config.yaml", "data.json", "clients.jsonl", "trace.json"])
 def test_a_users_own_file_is_never_overwritten(name, again, tmp_path):
     (tmp_path / name).write_text("mine")
     with pytest.raises(covey.ConfigError, match="overwrite"):
         again(out=tmp_path)
     assert (tmp_path / name).read_text() == "mine"
+
+
+def test_a_refused_run_removes_only_a_folder_that_it_made(again, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine").mkdir()
+    for out in ("mine", "new", None):
+        with pytest.raises(covey.ConfigError, match="sample"):
+            again("topology.sample=99", out=out, resume=False)
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["mine", "runs"]
+
+
+def test_a_folder_that_vanishes_is_a_clear_error(again, tmp_path):
+    class Remove(covey.Filter):
+        def send(self, message, work, state):
+            shutil.rmtree(tmp_path / "run", ignore_errors=True)
+            return message
+
+    config = toys.config(filters=[Remove])
+    with pytest.raises(covey.TrainingError, match=r"Could not write .*metrics\.jsonl"):
+        covey.run(config, model=toys.mlp, data=toys.clients, out=tmp_path / "run")
+
+
+def test_a_run_loads_from_the_path_that_it_was_given(again, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert again("rounds=1", out="~/run").path == covey.load("~/run").path == tmp_path / "run"
 
 
 def test_a_run_whose_checkpoints_were_deleted_is_not_started_over(again):
@@ -179,9 +204,13 @@ def test_the_library_reads_what_the_streaming_writer_wrote(tmp_path):
         "scalar": torch.tensor(7),
         "empty": torch.zeros(0, 2),
         "one": torch.ones(3, 4)[:1, 1],
+        "quantised": torch.arange(3.0).to(torch.float8_e4m3fn),
+        "codes": torch.arange(3).to(torch.uint16),
     }
     write_tensors(tmp_path / "file", tensors, reversed(tensors.items()))
     torch.testing.assert_close(load_file(tmp_path / "file"), tensors, rtol=0, atol=0)
+    with pytest.raises(covey.TrainingError, match=r"wide.*complex128"):
+        write_tensors(tmp_path / "file", {"wide": torch.ones(1, dtype=torch.complex128)})
 
 
 def test_trackers_go_on_after_a_resume(again, monkeypatch, tmp_path):

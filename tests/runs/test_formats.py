@@ -9,7 +9,7 @@ import covey
 
 
 @pytest.mark.parametrize(
-    "stored", Path(__file__).parent.glob("format_*"), ids=lambda path: path.name
+    "stored", sorted(Path(__file__).parent.glob("format_*")), ids=lambda path: path.name
 )
 def test_a_stored_run_opens_and_resumes(stored, train, tmp_path):
     folder = shutil.copytree(stored, tmp_path / "stored")

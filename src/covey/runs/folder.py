@@ -23,8 +23,12 @@ _OURS = (
     "model.safetensors",
     "best.safetensors",
     "summary.json",
+    "trace.json",
     "checkpoints",
+    "huggingface",
 )
+_BEGUN = ("config.yaml", "data.json", "layout.json")
+_LOCK = ".lock"
 
 
 def new_folder() -> Path:
@@ -36,6 +40,7 @@ def new_folder() -> Path:
         path = runs / (stamp if number == 1 else f"{stamp}-{number}")
         with _usable(path), suppress(FileExistsError):
             path.mkdir()
+            (path / _LOCK).touch()  # Which tells `claimed` that the folder is not the user's.
             return path
         number += 1
 
@@ -52,19 +57,20 @@ class RunFolder:
     """The files of one run."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).absolute()
+        # Path's own expanduser raises for an unknown ~user.
+        self.path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
 
     @classmethod
     def of_run(cls, path: str | os.PathLike[str]) -> RunFolder:
         """Open a folder that must hold a run."""
         folder = cls(path)
         if not folder.holds_run():
-            raise ConfigError(f"{path} holds no run: it has no config.yaml with a data.json.")
+            raise ConfigError(f"{path} holds no run, which would have {', '.join(_BEGUN)}.")
         return folder
 
     def holds_run(self) -> bool:
         """Tell whether a run has begun here. Its start writes `config.yaml` last."""
-        return all((self.path / n).is_file() for n in ("config.yaml", "data.json", "layout.json"))
+        return all((self.path / name).is_file() for name in _BEGUN)
 
     def config(self) -> dict[str, Any]:
         """Return the resolved config as plain values."""
@@ -93,8 +99,9 @@ class RunFolder:
         if self.path.is_file():
             raise ConfigError(f"{self.path} is a file, but a run needs a folder.")
         with _usable(self.path):
+            made_by_covey = not self.path.exists() or (self.path / _LOCK).exists()
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / ".lock")
+            lock = FileLock(self.path / _LOCK)
             try:
                 lock.acquire(timeout=2)  # The processes of a run just killed take a moment to go.
             except Timeout:
@@ -111,10 +118,11 @@ class RunFolder:
             yield
         finally:
             lock.release()
-            if {entry.name for entry in self.path.iterdir()} <= {".lock"}:  # It never began.
-                with suppress(OSError):
-                    (self.path / ".lock").unlink(missing_ok=True)
-                    self.path.rmdir()
+            with suppress(OSError):
+                if {entry.name for entry in self.path.iterdir()} <= {_LOCK}:  # It never began.
+                    (self.path / _LOCK).unlink(missing_ok=True)
+                    if made_by_covey:
+                        self.path.rmdir()
 
     def _in_the_way(self) -> Iterator[str]:
         yield from (name for name in _OURS if (self.path / name).exists())

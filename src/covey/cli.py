@@ -109,7 +109,7 @@ def report(
 
 @app.command()
 def evaluate(folder: Run, overrides: Overrides = None, best: Best = False) -> None:
-    """Score a saved model, on other data if given, as in data.test_path=new.csv."""
+    """Score a saved model. For other data, give data.test_path=new.csv or the like."""
     from covey.results.scores import score
 
     with printing(logging.WARNING):

@@ -12,7 +12,8 @@ from typing import Literal
 RELAYED = signal.SIGUSR2
 """Stands for Ctrl-C in the processes of `--procs`, which would otherwise get each one twice."""
 
-_ALL = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, RELAYED)
+_USUAL = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_ALL = (*_USUAL, RELAYED)
 
 
 class Asked:
@@ -33,13 +34,17 @@ class Asked:
 
 @contextmanager
 def caught(relayed: bool = False) -> Iterator[Asked]:
-    """Catch the signals. An inner context shares the request of an outer one."""
+    """Catch the signals. An inner context shares the request of an outer one.
+
+    `relayed` is for a process of `--procs`: it starts with the signals held, and its parent tells
+    it of Ctrl-C.
+    """
     outer = signal.getsignal(signal.SIGTERM)
     if isinstance(outer, Asked) or threading.current_thread() is not threading.main_thread():
         yield outer if isinstance(outer, Asked) else Asked()
         return
     asked = Asked()
-    before = {number: signal.signal(number, asked) for number in (_ALL if relayed else _ALL[:3])}
+    before = {number: signal.signal(number, asked) for number in (_ALL if relayed else _USUAL)}
     if relayed:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _ALL)

@@ -9,12 +9,14 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 log = logging.getLogger("covey")
 
 QUIET_SECONDS = 30
 _SHOWN = re.compile(r"train_loss|(val|test)_.*(?<!_mean)(?<!_worst)(?<!_p10)|epsilon|consensus.*")
+"""The metrics worth a place on a line. All but `train_loss` come on evaluated rounds only."""
 
 
 def printable(text: str) -> str:
@@ -36,17 +38,15 @@ class _Printer(logging.Handler):
 @contextmanager
 def printing(level: int) -> Iterator[None]:
     """Print covey's messages from this level up."""
-    before = log.level, log.propagate, log.handlers
+    level_before, propagate, handlers = log.level, log.propagate, log.handlers
     log.setLevel(level)
-    log.propagate, log.handlers = (
-        False,
-        [*(h for h in before[2] if type(h) is not _Printer), _Printer()],
-    )
+    log.propagate = False
+    log.handlers = [*(h for h in handlers if type(h) is not _Printer), _Printer()]
     try:
         yield
     finally:
-        log.setLevel(before[0])
-        log.propagate, log.handlers = before[1:]
+        log.setLevel(level_before)
+        log.propagate, log.handlers = propagate, handlers
 
 
 def _figures(row: Mapping[str, Any]) -> dict[str, str]:
@@ -73,10 +73,8 @@ def progress(done: int, rounds: int) -> Iterator[Callable[[Mapping[str, Any]], N
 
         def show(row: Mapping[str, Any]) -> None:
             latest.update(_figures(row))
-            brief = sorted(latest, key=lambda k: (k != "train_loss", not k.endswith("accuracy")))[
-                :2
-            ]
-            text = printable("  ".join(latest[key] for key in brief))
+            ranked = sorted(latest, key=lambda k: (k != "train_loss", not k.endswith("accuracy")))
+            text = printable("  ".join(latest[key] for key in ranked[:2]))
             bar.update(task, completed=row["round"], description=text)
 
         yield show
@@ -92,8 +90,6 @@ class _Lines:
     def __call__(self, row: Mapping[str, Any]) -> None:
         now, figures, round = time.monotonic() - self._began, _figures(row), row["round"]
         if len(figures) > 1 or round == self._rounds or now - self._last >= QUIET_SECONDS:
-            self._last, left = now, now / (round - self._done) * (self._rounds - round)
-            clock = f"{left // 3600:.0f}:{left // 60 % 60:02.0f}:{left % 60 // 1:02.0f}"
-            log.info(
-                "round %d/%d  %s  %s left", round, self._rounds, "  ".join(figures.values()), clock
-            )
+            self._last, shown = now, "  ".join(figures.values())
+            left = timedelta(seconds=int(now / (round - self._done) * (self._rounds - round)))
+            log.info("round %d/%d  %s  %s left", round, self._rounds, shown, left)

@@ -113,13 +113,13 @@ def test_two_local_runs_at_once_listen_on_loopback_only(expected, tmp_path):
 @needs_program("ip")
 def test_two_network_namespaces_are_two_hosts(expected, tmp_path):
     hosts = [subprocess.Popen(["unshare", "--net", "--uts", "sleep", "300"]) for _ in range(2)]
+    ranks = []
     try:
         while any(psutil.Process(host.pid).name() != "sleep" for host in hosts):
             time.sleep(0.01)
         inside = [["nsenter", "--target", host.pid, "--net", "--uts"] for host in hosts]
         cable = f"ip link add wire type veth peer name wire netns {hosts[1].pid}"
         assert not call(*inside[0], *cable.split()).returncode
-        ranks = []
         for rank, there in enumerate(inside):
             wiring = f"hostname host{rank} && ip link set lo up && ip link set wire up"
             wiring += f" && ip address add 192.0.2.{rank + 1}/24 dev wire"
@@ -143,9 +143,9 @@ def test_two_network_namespaces_are_two_hosts(expected, tmp_path):
         outputs = [rank.communicate(timeout=200)[0] for rank in ranks]
         assert [rank.returncode for rank in ranks] == [0, 0], outputs
     finally:
-        for host in hosts:
-            host.kill()
-            host.wait()
+        for process in (*ranks, *hosts):
+            process.kill()
+            process.wait()
     assert_same_run(covey.load(tmp_path / "run"), expected)
 
 

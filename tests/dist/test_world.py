@@ -72,7 +72,8 @@ def test_the_axes_of_rank_five_of_eight():
         Grid({"model": 2, "data": 2}, 8)
 
 
-def test_in_a_single_process_every_call_works():
+def test_in_a_single_process_every_call_works(monkeypatch):
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
     with covey.connect(device="cpu") as world, world.main_first():
         world.barrier()
         assert (world.rank, world.size, world.local_size, world.is_main) == (0, 1, 1, True)
@@ -80,6 +81,7 @@ def test_in_a_single_process_every_call_works():
         assert world.axes == {"data": 1, "model": 1, "matmul": 1}
         assert world.axis("row_matmul").mesh.size() == 1
     assert not dist.is_initialized()
+    assert "GLOO_SOCKET_IFNAME" not in os.environ  # A job started from here would stay on loopback.
 
 
 def test_groups_broadcasts_and_main_first(pool, tmp_path):

@@ -8,6 +8,8 @@ import os
 import socket
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from functools import cache
@@ -147,8 +149,23 @@ def roll_call(store: dist.Store, launch: Launch, me: Member, timeout: float) -> 
     )
 
 
-def choose_interface(address: str | None, one_host: bool) -> None:
-    """Point gloo at the network that reaches rank 0. Its own guess is often a loopback alias."""
+@contextmanager
+def interface_towards(address: str | None, one_host: bool) -> Iterator[None]:
+    """Point gloo at the network that reaches rank 0. Its own guess is often a loopback alias.
+
+    Each new group reads the variable. A job that this process starts afterwards must not.
+    """
+    name = None if "GLOO_SOCKET_IFNAME" in os.environ else _interface(address, one_host)
+    if name:
+        os.environ["GLOO_SOCKET_IFNAME"] = name
+    try:
+        yield
+    finally:
+        if name:
+            os.environ.pop("GLOO_SOCKET_IFNAME", None)
+
+
+def _interface(address: str | None, one_host: bool) -> str | None:
     mine = "127.0.0.1"
     if address is not None:
         family, kind, _, _, target = socket.getaddrinfo(address, 1, type=socket.SOCK_DGRAM)[-1]
@@ -156,7 +173,8 @@ def choose_interface(address: str | None, one_host: bool) -> None:
             route.connect(target)  # This only looks the route up: nothing is sent.
             mine = route.getsockname()[0]
     if ipaddress.ip_address(mine).is_loopback and not one_host:
-        return
+        return None
     for name, addresses in psutil.net_if_addrs().items():
         if any(entry.address == mine for entry in addresses):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            return str(name)
+    return None

@@ -6,7 +6,7 @@ import logging
 import os
 import socket
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
@@ -61,7 +61,9 @@ class Axis:
 class World:
     """Made by `connect`. In a single process every call works and does nothing."""
 
-    def __init__(self, launch: Launch, device: torch.device, grid: Grid, owned: bool) -> None:
+    def __init__(
+        self, launch: Launch, device: torch.device, grid: Grid, opened: ExitStack | None = None
+    ) -> None:
         self.launcher = launch.launcher
         self.rank, self.size = launch.rank, launch.size
         self.local_rank, self.local_size = launch.local_rank or 0, launch.local_size or 1
@@ -69,7 +71,8 @@ class World:
         self.backend = "nccl" if device.type == "cuda" else "gloo"
         if dist.is_initialized():
             self.backend = "nccl" if "nccl" in dist.get_backend() else "gloo"
-        self._grid, self._owned = grid, owned
+        self._grid = grid
+        self._opened = opened  # None if there is no process group, or it is not ours to close.
         self._groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
         self._axes: dict[tuple[str, ...], Axis] = {}
         for name in grid.names:
@@ -107,10 +110,10 @@ class World:
     def group(self, ranks: Sequence[int]) -> dist.ProcessGroup:
         """Return the group of these ranks. Every process must ask for a new one of two or more."""
         if not dist.is_initialized():  # A single process makes one only if it is asked to.
-            rendezvous.choose_interface(None, one_host=True)
+            self._opened = ExitStack()
+            self._opened.enter_context(rendezvous.interface_towards(None, one_host=True))
             backend = _backends(self.backend == "nccl")
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-            self._owned = True
         key = tuple(ranks)
         if len(key) == self.size:
             assert dist.group.WORLD is not None
@@ -173,12 +176,14 @@ class World:
     def close(self) -> None:
         """Close the process groups that `connect` opened."""
         if dist.is_initialized():
-            if self._owned:
+            if self._opened:
                 dist.destroy_process_group()
             else:
                 for group in self._groups.values():
                     dist.destroy_process_group(group)
-        self._groups, self._owned = {}, False
+        if self._opened:
+            self._opened.close()
+        self._groups, self._opened = {}, None
 
     def __enter__(self) -> Self:
         return self
@@ -214,24 +219,26 @@ def connect(
         return _adopt(launch, me, mesh or {})
     grid = Grid(mesh or {}, launch.size)
     if launch.size == 1:
-        return World(launch, _device(gpus, launch.local_rank or 0), grid, owned=False)
+        return World(launch, _device(gpus, launch.local_rank or 0), grid)
 
     timeout = timeout or _seconds(os.environ.get("COVEY_TIMEOUT"))
     meeting = rendezvous.meet(launch, timeout or MEETING_SECONDS)
     members = rendezvous.roll_call(meeting.store, launch, me, timeout or MEETING_SECONDS)
-    rendezvous.choose_interface(meeting.address, len({m.host for m in members}) == 1)
     launch = _located(launch, members)
     all_have_gpus = all(member.gpus for member in members)
     chosen = _device(gpus if all_have_gpus else 0, launch.local_rank or 0)
     nccl = chosen.type == "cuda" and _own_gpus(meeting.store, launch, chosen)
-    dist.init_process_group(
-        _backends(nccl),
-        store=dist.PrefixStore("group", meeting.store),
-        rank=launch.rank,
-        world_size=launch.size,
-        timeout=timedelta(seconds=timeout or EXCHANGE_SECONDS),
-    )
-    return World(launch, chosen, grid, owned=True)
+    one_host = len({member.host for member in members}) == 1
+    with ExitStack() as opened:
+        opened.enter_context(rendezvous.interface_towards(meeting.address, one_host))
+        dist.init_process_group(
+            _backends(nccl),
+            store=dist.PrefixStore("group", meeting.store),
+            rank=launch.rank,
+            world_size=launch.size,
+            timeout=timedelta(seconds=timeout or EXCHANGE_SECONDS),
+        )
+        return World(launch, chosen, grid, opened.pop_all())
 
 
 def _seconds(text: str | None) -> float | None:
@@ -256,7 +263,7 @@ def _adopt(launch: Launch, me: rendezvous.Member, mesh: Mapping[str, int]) -> Wo
     members = [me] * size
     dist.all_gather_object(members, me)
     launch = _located(launch, members)
-    return World(launch, _device(me.gpus, launch.local_rank or 0), Grid(mesh, size), owned=False)
+    return World(launch, _device(me.gpus, launch.local_rank or 0), Grid(mesh, size))
 
 
 def _located(launch: Launch, members: list[rendezvous.Member]) -> Launch:

@@ -180,7 +180,8 @@ def _prepare(order: Order, world: World, past: _Past) -> tuple[Design, Rounds, d
         if world.is_main:
             _begin(RunFolder(past.path), design, layout | facts, saved)
     where = f"{world.size} process{'es' * (world.size > 1)} on {world.device.type}"
-    log.info("%d clients, %d rounds, %s.", len(design.data.train.sizes), design.rounds, where)
+    counts = {"client": len(design.data.train.sizes), "round": design.rounds}
+    log.info("%s, %s, %s.", *(f"{n} {noun}{'s' * (n != 1)}" for noun, n in counts.items()), where)
     log.info("Executor: %s, since %s.", name, reason)
     if saved:
         log.info("Resuming after round %d.", progress.round)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import socket
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -119,7 +120,10 @@ class World:
             assert dist.group.WORLD is not None
             return dist.group.WORLD
         if key not in self._groups:
-            self._groups[key] = dist.new_group(list(key), use_local_synchronization=len(key) == 1)
+            with _patient_threads():
+                self._groups[key] = dist.new_group(
+                    list(key), use_local_synchronization=len(key) == 1
+                )
         return self._groups[key]
 
     def barrier(self) -> None:
@@ -229,7 +233,7 @@ def connect(
     chosen = _device(gpus if all_have_gpus else 0, launch.local_rank or 0)
     nccl = chosen.type == "cuda" and _own_gpus(meeting.store, launch, chosen)
     one_host = len({member.host for member in members}) == 1
-    with ExitStack() as opened:
+    with ExitStack() as opened, _patient_threads():
         opened.enter_context(rendezvous.interface_towards(meeting.address, one_host))
         dist.init_process_group(
             _backends(nccl),
@@ -239,6 +243,21 @@ def connect(
             timeout=timedelta(seconds=timeout or EXCHANGE_SECONDS),
         )
         return World(launch, chosen, grid, opened.pop_all())
+
+
+@contextmanager
+def _patient_threads() -> Iterator[None]:
+    """Keep the threads that start meanwhile from interrupting others when they wake.
+
+    With every core busy, gloo's socket thread would interrupt the one whose lock it needs, and then
+    spin out its time slice. That adds milliseconds to each collective.
+    """
+    with ExitStack() as afterwards:
+        with suppress(OSError):  # A sandbox may forbid it.
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                afterwards.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _seconds(text: str | None) -> float | None:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from covey.config.compare import flatten
-from covey.errors import ConfigError
 from covey.runs.folder import RunFolder
 
 _INCIDENTAL = ("checkpoint", "record", "track", "time_limit")
@@ -66,14 +65,8 @@ def find_runs(paths: Sequence[Path]) -> list[Run]:
     folders = []
     for path in paths:
         inside = [RunFolder(entry) for entry in sorted(path.iterdir())] if path.is_dir() else []
-        found = (
-            [RunFolder(path)]
-            if RunFolder(path).holds_run()
-            else list(filter(RunFolder.holds_run, inside))
-        )
-        if not found:
-            raise ConfigError(f"{path} holds no run: it has no config.yaml with a data.json.")
-        folders += found
+        runs = [] if RunFolder(path).holds_run() else list(filter(RunFolder.holds_run, inside))
+        folders += runs or [RunFolder.of_run(path)]
     return [Run.read(folder) for folder in {folder.path: folder for folder in folders}.values()]
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 from covey.executors.kernels import head
 from covey.executors.kernels.batch_norm import normalise
 from covey.executors.kernels.conv import convolve
-from covey.executors.kernels.pooled_conv import PooledConv, kernel_for
+from covey.executors.kernels.pooled_conv import PooledConv
 
 pytestmark = pytest.mark.skipif(not head.takes(1), reason="needs a C compiler and AVX2")
 
@@ -63,7 +63,11 @@ def two_layers(parameters, counts):
     gradients, losses = [torch.empty_like(p) for p in parameters], torch.zeros(1, CLIENTS)
     named = dict(zip("wbv", map(head.Parameter, parameters, gradients), strict=True))
     tables = head.Tables(torch.tensor([counts]), losses + 1, losses + 0, losses)
-    layers = [head.Layer("w", "b", relu=True), head.Layer("v", None)]
+    (hidden, inputs), classes = parameters[0].shape[1:], parameters[2].shape[1]
+    layers = [
+        head.Layer("w", "b", inputs, hidden, relu=True),
+        head.Layer("v", None, hidden, classes),
+    ]
     return head.Head(layers, named, tables, accumulate=1), gradients, losses[0]
 
 
@@ -93,22 +97,17 @@ def test_the_head_refuses_a_label_that_is_no_class(label):
 
 
 @pytest.mark.parametrize(
-    ("image", "weight"), [((1, 28, 28), (6, 1, 5, 5)), ((11, 8, 11), (21, 11, 3, 2))]
+    ("image", "weight", "padding"),
+    [((1, 28, 28), (6, 1, 5, 5), (0, 0)), ((11, 8, 11), (21, 11, 3, 2), (2, 1))],
 )
-def test_the_pooled_convolution_equals_torchs(image, weight):
-    kernel = kernel_for(image, weight, relu=True)
-    x, w, b = drawn((5, *image), weight, weight[:1])
-    ours = PooledConv.apply(x.permute(0, 1, 3, 4, 2), w, b, kernel).permute(0, 1, 4, 2, 3)
-    truth = torch.stack(
-        [
-            functional.max_pool2d(functional.conv2d(*own).relu(), 2)
-            for own in zip(x, w, b, strict=True)
-        ]
-    )
-    assert_same_with_gradients(ours, truth, (x, w, b))
-    poisoned = x.detach().permute(0, 1, 3, 4, 2).clone()
-    poisoned[1, 0, 1, 1] = torch.nan
-    assert PooledConv.apply(poisoned, w, b, kernel).isnan().flatten(1).any(1).tolist() == [
-        False,
-        True,
+def test_the_pooled_convolution_equals_torchs(image, weight, padding):
+    kernel = PooledConv.of(image, weight, padding, relu=True)
+    leaves = x, w, b = drawn((5, *image), weight, weight[:1])
+    truth = [
+        functional.max_pool2d(functional.conv2d(*own, padding=padding).relu(), 2)
+        for own in zip(*leaves, strict=True)
     ]
+    assert_same_with_gradients(kernel(*leaves), torch.stack(truth), leaves)
+    poisoned = x.detach().clone()
+    poisoned[1, 0, 0, 1, 1] = torch.nan
+    assert kernel(poisoned, w, b).isnan().flatten(1).any(1).tolist() == [False, True]

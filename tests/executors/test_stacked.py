@@ -85,6 +85,19 @@ STACKABLE = {
         ),
         IMAGE,
     ),
+    "pooled conv amid others": (
+        layers(
+            lambda: nn.Conv2d(2, 3, 1),
+            nn.Tanh,
+            lambda: nn.Conv2d(3, 5, 3, padding=1),
+            lambda: nn.MaxPool2d(2),
+            nn.Tanh,
+            lambda: nn.Conv2d(5, 9, (2, 3), bias=False),
+            lambda: nn.MaxPool2d(2),
+        ),
+        IMAGE,
+    ),
+    "linear along a sequence": (layers(lambda: nn.Linear(6, 4), nn.ReLU), SEQUENCE),
     "strided conv": (
         layers(
             lambda: nn.Conv2d(2, 4, 3, 2, groups=2),
@@ -296,10 +309,12 @@ def perceptron():
     ],
     ids=" ".join,
 )
-def test_a_perceptron_takes_the_sequential_executors_steps(settings, train):
-    data = toys.clients((13, 4, 72, 9, 6))
+@pytest.mark.parametrize("case", ["perceptron", "pooled conv"])
+def test_the_head_kernel_takes_the_sequential_executors_steps(case, settings, train):
+    model, shape = (perceptron, {}) if case == "perceptron" else STACKABLE[case]
+    data = toys.clients((13, 4, 72, 9, 6), **shape)
     runs = [
-        train(toys.config(executor=name), *settings, model=perceptron, data=data)
+        train(toys.config(executor=name), *settings, model=model, data=data)
         for name in ("stacked", "sequential")
     ]
     assert_same_run(*runs, 1e-5)

@@ -1,14 +1,15 @@
-"""A model's last linear layers with their cross-entropy: forward, backward and SGD in one call."""
+"""A model's last layers with their cross-entropy: forward, backward and SGD in one call."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from ctypes import POINTER, Structure, byref, c_double, c_long, c_void_p
+from ctypes import POINTER, Structure, byref, c_double, c_long, c_void_p, cast
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from covey.executors.kernels.compiler import library
+from covey.executors.kernels.pooled_conv import PooledConv
 
 MAX_WIDTH = 64
 """On larger batches, torch's products are as fast."""
@@ -21,11 +22,16 @@ def takes(width: int) -> bool:
 
 @dataclass(frozen=True)
 class Layer:
-    """A linear layer by its parameters' names, and whether a ReLU follows."""
+    """A linear layer or a pooled convolution, by its parameters' names."""
 
     weight: str
     bias: str | None
+    inputs: int
+    outputs: int
+    """How many values a sample has, before and after."""
     relu: bool = False
+    """Whether one follows."""
+    pooled: PooledConv | None = None
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -60,7 +66,7 @@ class Tables:
 class _Parameter(Structure):
     _fields_ = (
         *[(name, c_void_p) for name in ("values", "gradient", "target")],
-        *[(name, c_long) for name in ("next", "target_next")],
+        *[(name, c_long) for name in ("size", "next", "target_next")],
         ("decay", c_double),
     )
 
@@ -69,6 +75,7 @@ class _Layer(Structure):
     _fields_ = (
         *[(name, _Parameter) for name in ("weight", "bias")],
         *[(name, c_long) for name in ("inputs", "outputs", "relu")],
+        *[(name, c_void_p) for name in ("forward", "backward")],
     )
 
 
@@ -100,13 +107,14 @@ class Head:
             own = parameters[name]
             places = _addresses(own.values, own.gradient, own.target)
             strides = (0 if t is None else t.stride(0) for t in (own.values, own.target))
-            return _Parameter(*places, *strides, own.decay)
+            return _Parameter(*places, own.values.shape[1:].numel(), *strides, own.decay)
 
         array = (_Layer * len(layers))()
         for place, layer in enumerate(layers):
-            outputs, inputs = parameters[layer.weight].values.shape[1:]
             pair = (described(layer.weight), described(layer.bias))
-            array[place] = _Layer(*pair, inputs, outputs, layer.relu)
+            built = layer.pooled and layer.pooled.library.functions
+            passes = [cast(f, c_void_p) for f in (built.forward, built.backward)] if built else []
+            array[place] = _Layer(*pair, layer.inputs, layer.outputs, layer.relu, *passes)
         figures = _addresses(tables.counts, tables.shares, tables.rates, tables.losses)
         self._head = _Head(array, len(layers), tables.counts.shape[1], accumulate, *figures)
         self._kernel, self._alive = library("head.c"), (parameters, tables)

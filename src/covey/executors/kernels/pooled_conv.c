@@ -1,14 +1,17 @@
 /* A convolution of stride 1, a 2 × 2 max-pool and perhaps a ReLU, with weights for each client.
    Only one output in four survives the pool, so the backward pass visits those alone.
 
-   Defined when compiling: the input's H, W and C, the filters' KH, KW and O, and RELU.
-   Images are [H, W, C], and outputs [PH, PW, O]. Weights are [O, C, KH, KW], as in torch. */
+   Defined when compiling: the input's C, IH and IW, the padding PY and PX, the filters' KH, KW and O,
+   and RELU. Inputs, weights and outputs are laid out as in torch. In between, an image is padded
+   to [H, W, C], and an output is [PH, PW, O]. */
 #include <stdlib.h>
 #include <string.h>
 
 typedef float vec __attribute__((vector_size(32), aligned(4)));
 typedef int flags __attribute__((vector_size(32), aligned(4)));
 
+#define H (IH + 2 * PY)
+#define W (IW + 2 * PX)
 #define PH ((H - KH + 1) / 2)
 #define PW ((W - KW + 1) / 2)
 #define WINDOWS (PH * PW)
@@ -20,6 +23,15 @@ typedef int flags __attribute__((vector_size(32), aligned(4)));
 #define CORNER(q) (((q) / 2 * W + (q) % 2) * C)
 #define ORIGIN(window) (((window) / PW * W + (window) % PW) * 2 * C)
 #define WEIGHT(o, i) (((o) * C + (i) % C) * KH * KW + (i) / C) /* i runs along [KH, KW, C]. */
+/* Visits each value of an input, with its `place` there and its `pixel` in the padded image. */
+#define EACH_INPUT                                                        \
+  for (int c = 0, place = 0; c < C; c++)                                  \
+    for (int row = PY; row < PY + IH; row++)                              \
+      for (int pixel = row * W + PX; pixel < row * W + PX + IW; pixel++, place++)
+
+static void frame(float *restrict image, const float *restrict x) {
+  EACH_INPUT image[pixel * C + c] = x[place];
+}
 
 /* A tile has eight sums: four corners, of two windows or of two vectors of filters. */
 #define VECTORS (O > 8 ? 2 : 1)
@@ -66,7 +78,7 @@ void forward(long clients, long batch, const float *x, long x_next, const float 
   for (long g = 0; g < clients; g++) {
     enum { TILE = (1 + KH * RUN) * SPAN }; /* The biases, then a line for each place in a patch. */
     float *packed = memset(aligned_alloc(32, TILES * TILE * 4), 0, TILES * TILE * 4);
-    float *pooled = malloc(((WINDOWS + 1) * O + 8) * 4);
+    float *image = calloc(H * W * C, 4), *pooled = malloc(((WINDOWS + 1) * O + 8) * 4);
     int *corners = malloc(((WINDOWS + 1) * O + 8) * 4);
     for (int o = 0; o < O; o++) {
       float *lane = packed + o / SPAN * TILE + o % SPAN;
@@ -75,13 +87,16 @@ void forward(long clients, long batch, const float *x, long x_next, const float 
     }
     for (long s = 0; s < batch; s++) {
       const long out = (g * batch + s) * WINDOWS * O;
+      frame(image, x + g * x_next + s * C * IH * IW);
       for (int tile = TILES - 1; tile >= 0; tile--)
         for (int window = 0; window < WINDOWS; window += TOGETHER)
-          pool_tile(x + g * x_next + s * H * W * C, (vec *)(packed + tile * TILE), window,
-                    tile * SPAN, pooled, corners);
-      memcpy(y + out, pooled, WINDOWS * O * 4), memcpy(won + out, corners, WINDOWS * O * 4);
+          pool_tile(image, (vec *)(packed + tile * TILE), window, tile * SPAN, pooled, corners);
+      for (int o = 0; o < O; o++)
+        for (int window = 0; window < WINDOWS; window++)
+          y[out + o * WINDOWS + window] = pooled[window * O + o];
+      memcpy(won + out, corners, WINDOWS * O * 4);
     }
-    free(packed), free(pooled), free(corners);
+    free(packed), free(image), free(pooled), free(corners);
   }
 }
 
@@ -115,14 +130,14 @@ void backward(long clients, long batch, const float *x, long x_next, const float
     }
     for (long s = 0; s < batch; s++) {
       const long out = (g * batch + s) * WINDOWS * O;
-      memcpy(image, x + g * x_next + s * H * W * C, H * W * C * 4);
+      frame(image, x + g * x_next + s * C * IH * IW);
       if (gx) memset(below, 0, H * W * PIXEL * 32);
       for (int o = 0; o < O; o++) {
         int live = 0;
         for (int window = 0; window < WINDOWS; window++) {
           const int corner = won[out + window * O + o];
           places[live] = origins[window] + corners[corner];
-          slopes[live] = gy[out + window * O + o];
+          slopes[live] = gy[out + o * WINDOWS + window];
           live += corner != DEAD;
         }
         for (int pass = 0; pass < PASSES; pass++) {
@@ -145,8 +160,7 @@ void backward(long clients, long batch, const float *x, long x_next, const float
             patch[row * W * PIXEL + v] += slope * filter[row * KW * PIXEL + v];
         }
       }
-      for (int i = 0; gx && i < H * W; i++)
-        memcpy(gx + ((g * batch + s) * H * W + i) * C, below + i * PIXEL, C * 4);
+      if (gx) EACH_INPUT gx[(g * batch + s) * C * IH * IW + place] = ((float *)(below + pixel * PIXEL))[c];
     }
     for (int o = 0; o < O; o++)
       for (int i = 0; i < KH * RUN; i++)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,27 +15,41 @@ MAX_PATCH = 1024
 """Beyond this many inputs to a filter, oneDNN is as fast."""
 
 
-def kernel_for(image: Sequence[int], weight: Sequence[int], relu: bool) -> Library | None:
-    """Build the kernel for images [C, H, W] and weights [O, C, KH, KW], if that pays."""
-    (channels, height, width), (filters, _, rows, columns) = image, weight
-    if channels * rows * columns > MAX_PATCH or height <= rows or width <= columns:
-        return None
-    sizes = {"H": height, "W": width, "C": channels, "KH": rows, "KW": columns, "O": filters}
-    return library("pooled_conv.c", **sizes, RELU=int(relu))
+@dataclass(frozen=True)
+class PooledConv:
+    """The kernel for one size of image and of filters."""
+
+    library: Library
+    output: tuple[int, int, int]
+    """The shape of one sample's result."""
+
+    @classmethod
+    def of(
+        cls, image: Sequence[int], weight: Sequence[int], padding: Sequence[int], relu: bool
+    ) -> PooledConv | None:
+        """Build it for images [C, H, W] and weights [O, C, KH, KW], if that pays."""
+        (channels, height, width), (filters, _, rows, columns) = image, weight
+        down = (height + 2 * padding[0] - rows + 1) // 2
+        across = (width + 2 * padding[1] - columns + 1) // 2
+        if channels * rows * columns > MAX_PATCH:
+            return None
+        sizes = {"C": channels, "IH": height, "IW": width, "PY": padding[0], "PX": padding[1]}
+        built = library("pooled_conv.c", **sizes, KH=rows, KW=columns, O=filters, RELU=int(relu))
+        return None if built is None else cls(built, (filters, down, across))
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Like a twin, it takes tensors with a client axis."""
+        y: Tensor = _Step.apply(x, weight, bias, self)  # type: ignore[no-untyped-call]
+        return y
 
 
-class PooledConv(torch.autograd.Function):
-    """Takes and gives [clients, batch, height, width, channels]."""
-
+class _Step(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, kernel: Library
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, kernel: PooledConv
     ) -> Tensor:
         x, weight, bias = packed(x), packed(weight), None if bias is None else packed(bias)
-        (clients, batch, height, width, _), (filters, _, rows, columns) = x.shape, weight.shape[1:]
-        y = x.new_empty(
-            clients, batch, (height - rows + 1) // 2, (width - columns + 1) // 2, filters
-        )
+        y = x.new_empty(*x.shape[:2], *kernel.output)
         winners = torch.empty(y.shape, dtype=torch.int32)
         given = (
             x,
@@ -44,17 +59,16 @@ class PooledConv(torch.autograd.Function):
             bias,
             0 if bias is None else bias.stride(0),
         )
-        kernel.call("forward", clients, batch, *given, y, winners)
+        kernel.library.call("forward", *x.shape[:2], *given, y, winners)
         ctx.save_for_backward(x, weight, winners)
-        ctx.kernel = kernel
+        ctx.library = kernel.library
         return y
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, winners = ctx.saved_tensors
-        gradient = gradient.contiguous()
         below = x.new_empty(x.shape) if ctx.needs_input_grad[0] else None
         of_weight, of_bias = x.new_empty(weight.shape), x.new_empty(weight.shape[:2])
-        given = (x, x.stride(0), weight, weight.stride(0), gradient, winners)
-        ctx.kernel.call("backward", *x.shape[:2], *given, below, of_weight, of_bias)
+        given = (x, x.stride(0), weight, weight.stride(0), gradient.contiguous(), winners)
+        ctx.library.call("backward", *x.shape[:2], *given, below, of_weight, of_bias)
         return below, of_weight, of_bias if ctx.needs_input_grad[2] else None, None

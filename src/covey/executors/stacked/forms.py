@@ -98,6 +98,8 @@ class Forms:
 
     def _is_low_rank(self, name: str) -> bool:
         job = self._job
+        if name not in self._linear:
+            return False
         decays = not self._only_gradients and self._tools.rule.decay(name)
         possible = self._fusable and self._alike(name) and not decays and job.term.shift is None
         return possible and weights.low_rank_pays(

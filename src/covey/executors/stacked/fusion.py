@@ -3,31 +3,21 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import replace
 
 import torch
-from torch import Tensor
 from torch.nn import functional
 
 from covey.executors.kernels.head import Layer
-from covey.executors.kernels.pooled_conv import PooledConv, kernel_for
+from covey.executors.kernels.pooled_conv import PooledConv
 from covey.executors.stacked.trace import Op, Ref, Trace
 from covey.executors.stacked.twins import pair
 
 _FRESH = {"linear", "conv1d", "conv2d", "batch_norm", "group_norm", "layer_norm", "relu", "add"}
+_RESHAPES = ("flatten", "view", "reshape")
 _CONV = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _POOL = ("input", "kernel_size", "stride", "padding", "dilation", "ceil_mode", "return_indices")
-
-
-@dataclass(frozen=True)
-class Fused:
-    """Takes the place of several calls. Like a twin, it takes tensors with a client axis."""
-
-    call: Callable[..., Tensor]
-
-    def __call__(self, *tensors: Tensor | None) -> Tensor:
-        return self.call(*tensors)
 
 
 def users(trace: Trace) -> dict[int, list[Op]]:
@@ -65,37 +55,41 @@ def first_layers(trace: Trace) -> set[str]:
         (op,), weight = calls, calls[0].inputs[1:2]
         if op.function is functional.linear and op.inputs[0] == source:
             found = {trace.named[i] for i in weight if i in trace.named and len(used[i]) == 1}
-        if (
-            op.name not in ("flatten", "view", "reshape")
-            or trace.dtypes[op.outputs[0]] != trace.dtypes[source]
-        ):
+        if op.name not in _RESHAPES or trace.dtypes[op.outputs[0]] != trace.dtypes[source]:
             break
         source = op.outputs[0]
     return found
 
 
-def head_layers(trace: Trace) -> list[tuple[Layer, int]]:
-    """Find the linear layers and ReLUs that end a classifier, each with its call's place."""
+def head_layers(trace: Trace) -> tuple[Layer, ...]:
+    """Find the layers that end a classifier, of the kinds that the head kernel knows."""
     if len(trace.results) != 2:
-        return []
-    (logits, labels), used, linear = trace.results, users(trace), linear_weights(trace)
+        return ()
+    (made, labels), used, linear = trace.results, users(trace), linear_weights(trace)
     rows = trace.shapes[labels]
-    if trace.dtypes[labels] != torch.long or len(rows) != 1 or trace.shapes[logits][:-1] != rows:
-        return []
-    found, made, relu = list[tuple[Layer, int]](), logits, False
-    for place, op in reversed(list(enumerate(trace.ops))):
-        if op.outputs != (made,) or len(used[made]) > 1 or not op.with_grad:
+    if trace.dtypes[labels] != torch.long or len(rows) != 1 or trace.shapes[made][:-1] != rows:
+        return ()
+    layers, relu = list[Layer](), False
+    for op in reversed(trace.ops):
+        if op.outputs != (made,) or len(used[made]) > 1 or not op.with_grad or not op.inputs:
             break
-        if op.function is not torch.relu:
-            own = [index for index in op.inputs[1:] if len(used[index]) == 1]
-            names = [trace.named.get(index) for index in own]
-            whole = all(trace.shapes[index][:1] == trace.shapes[made][1:] for index in own)
-            trained = len(own) == len(op.inputs) - 1 and trace.reached.issuperset(names)
-            if not (whole and trained and names and names[0] in linear):
-                break
-            found.insert(0, (Layer(names[0], names[1] if names[1:] else None, relu), place))
-        made, relu = op.inputs[0], op.function is torch.relu
-    return found
+        source, *parameters = op.inputs
+        before, after = trace.shapes[source], trace.shapes[made]
+        if before[:1] != rows or trace.dtypes[source] != trace.dtypes[made]:
+            break
+        if op.function is torch.relu or op.name in _RESHAPES:
+            made, relu = source, relu or op.function is torch.relu
+            continue
+        names = [trace.named.get(index, "") for index in parameters]
+        pooled = op.function if isinstance(op.function, PooledConv) else None
+        known = pooled or (len(after) == 2 and names and names[0] in linear)
+        alone = all(len(used[i]) == 1 and trace.shapes[i][:1] == after[1:2] for i in parameters)
+        if not (known and alone and trace.reached.issuperset(names)):
+            break
+        sizes = (before[1:].numel(), after[1:].numel())
+        layers.insert(0, Layer(names[0], names[1] if names[1:] else None, *sizes, relu, pooled))
+        made, relu = source, False
+    return tuple(layers)
 
 
 def out_of_place(trace: Trace) -> list[Op]:
@@ -168,17 +162,8 @@ def _pooled(trace: Trace, chain: list[Op], own: Collection[str]) -> Op | None:
     )
     if not simple:
         return None
-    channels, height, width = trace.shapes[x.index][1:]
-    image = (channels, height + 2 * padding[0], width + 2 * padding[1])
-    kernel = kernel_for(image, trace.shapes[weight.index], relu=len(chain) == 3)
-    if kernel is None:
-        return None
-
-    def call(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        x = x.permute(0, 1, 3, 4, 2)
-        if any(padding):
-            x = functional.pad(x, (0, 0, padding[1], padding[1], padding[0], padding[0]))
-        y: Tensor = PooledConv.apply(x, weight, bias, kernel)  # type: ignore[no-untyped-call]
-        return y.permute(0, 1, 4, 2, 3)
-
-    return Op(Fused(call), (x, weight, given.get("bias")), {}, chain[-1].outputs)
+    kernel = PooledConv.of(
+        trace.shapes[x.index][1:], trace.shapes[weight.index], padding, len(chain) == 3
+    )
+    arguments = (x, weight, given.get("bias"))
+    return None if kernel is None else Op(kernel, arguments, {}, chain[-1].outputs)

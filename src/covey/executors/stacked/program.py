@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from covey.executors.kernels.pooled_conv import PooledConv
 from covey.executors.stacked import fusion
 from covey.executors.stacked.trace import Op, Ref, Trace, leaves, swapped
 from covey.executors.stacked.twins import POINTWISE, TWINS
@@ -55,10 +56,9 @@ class Program:
         self.trace = trace = replace(trace, ops=fusion.out_of_place(trace))
         self.linear = fusion.linear_weights(trace)
         self.first = fusion.first_layers(trace)
-        self._head, self._made_with = fusion.head_layers(trace), (frozenset(own), on_cpu)
-        self.head = tuple(layer for layer, _ in self._head)
-        self._bodies = {0: self}
         ops = fusion.fuse_pooled_convolutions(trace, own) if on_cpu else trace.ops
+        self.head = fusion.head_layers(replace(trace, ops=ops))
+        self._made_with, self._bodies = (frozenset(own), on_cpu), {0: self}
         self._stacked = {*trace.inputs, *(i for i, name in trace.named.items() if name in own)}
         for op in ops:
             if op.random or not self._stacked.isdisjoint(op.inputs):
@@ -84,7 +84,9 @@ class Program:
     def without(self, layers: int) -> Program:
         """Return the program that stops before the last of `head`, and gives their input."""
         if layers not in self._bodies:
-            trace, place = self.trace, self._head[-layers][1]
+            trace, weight = self.trace, self.head[-layers].weight
+            uses = (weight in map(trace.named.get, op.inputs) for op in trace.ops)
+            place = list(uses).index(True)
             results = (trace.ops[place].inputs[0], trace.results[1])
             body = replace(trace, ops=trace.ops[:place], results=results)
             self._bodies[layers] = Program(body, *self._made_with)
@@ -94,7 +96,7 @@ class Program:
         stacked = [index for index in op.inputs if index in self._stacked]
         if not stacked:
             return "vmap" if op.random else "direct"
-        if isinstance(op.function, fusion.Fused) or op.function in TWINS:
+        if isinstance(op.function, PooledConv) or op.function in TWINS:
             return "twin"
         rank = len(self.trace.shapes[op.outputs[0]]) if op.outputs else 0
         aligned = rank and all(len(self.trace.shapes[index]) == rank for index in stacked)

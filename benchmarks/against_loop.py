@@ -11,7 +11,7 @@ from benchmarks import workloads
 from benchmarks.measure import alternate, case, covey_run, heading, row
 from benchmarks.peers import run_once
 
-NODES, STEPS, ROUNDS = 64, 5, 6
+NODES, STEPS, ROUNDS = 64, 5, 12
 
 
 def ring_in_loop():

@@ -124,10 +124,8 @@ class Head:
 
         Return the gradient of `x`, if it needs one.
         """
-        (clients, batches, width), slope = (
-            labels.shape,
-            x.new_empty(x.shape) if x.requires_grad else None,
-        )
+        clients, batches, width = labels.shape
+        slope = x.new_empty(x.shape) if x.requires_grad else None
         given = (client, clients, batch, batches, width, x.contiguous(), labels.contiguous())
         assert self._kernel is not None
         if self._kernel.call("train", byref(self._head), *given, slope):

@@ -125,10 +125,12 @@ class Forms:
             return None
         if self._is_low_rank(name):
             shapes = [(len(start), self._rank(name), size) for size in start.shape[1:]]
-            factors = (
-                self._tools.workspace.take(f"{side}/{name}", shape, start).zero_()
+            factors = [
+                self._tools.workspace.take(f"{side}/{name}", shape, start)
                 for side, shape in zip(("slopes", "inputs"), shapes, strict=True)
-            )
+            ]
+            if job.feed.counts.min() < job.feed.counts.max():  # Some rows may never be written.
+                factors = [factor.zero_() for factor in factors]
             return weights.LowRank(start[0], weights.Factors(*factors), job.term.pull)
         if self._only_gradients:
             return None

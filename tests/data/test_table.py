@@ -90,9 +90,24 @@ def test_one_columns_decimal_commas_make_anothers_points_thousands(read):
 
 
 def test_a_sparse_row_of_a_wide_table_is_not_blank(read):
-    header = "".join(f"x{i}," for i in range(201)) + "site,label\n"
+    header = "".join(f"{'x' * 700}{i}," for i in range(201)) + "site,label\n"
     data = read(header + "1," * 201 + "a,0\n" + "," * 200 + "7,a,1\n", fill=0)
     assert tensors(data.train)[0].sum(1).tolist() == [201, 7]
+
+
+def test_a_file_that_is_read_in_parallel_keeps_its_rows_together(read):
+    rows = [f"a,{i},{i},{i}.5,{'x' * 150},{i % 2}\n" for i in range(200_000)]
+    rows[7] = "a,7,NA,,x,1\n"  # These two columns are then read again, more carefully.
+    data = read("site,whole,u,v,note,label\n" + "".join(rows), fill=0, drop="note")
+    expected = torch.arange(len(rows))[:, None] + torch.tensor([0, 0, 0.5])
+    expected[7, 1:] = 0
+    assert torch.equal(tensors(data.train)[0], expected)
+
+
+@pytest.mark.parametrize("gap", ["", " ", "NA", "n/a", "#N/A", "NaN", "NULL", "None", "?", "-"])
+def test_each_usual_mark_of_a_missing_number_is_filled(gap, read):
+    data = read(f"site,x,label\na,{gap},0\na,-1,1\n", fill=9)
+    assert tensors(data.train)[0].tolist() == [[9], [-1]]
 
 
 def test_a_row_of_totals_is_pointed_out(read, caplog):

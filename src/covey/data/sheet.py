@@ -6,8 +6,10 @@ import csv
 import itertools
 import re
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from glob import escape
 from pathlib import Path
 from typing import Any
@@ -46,10 +48,17 @@ class Sheet:
         self.header_line = 0
         self.separator: str | None = None
 
+    @cached_property
+    def _by_key(self) -> dict[str, list[int]]:
+        places = defaultdict(list)
+        for place, name in enumerate(self.names):
+            places[key(name)].append(place)
+        return places
+
     def find(self, name: str, what: str) -> int:
         """Return the position of a column that the config names as `what`."""
-        exact = [i for i, other in enumerate(self.names) if other == name]
-        found = exact or [i for i, other in enumerate(self.names) if key(other) == key(name)]
+        alike = self._by_key.get(key(name), [])
+        found = [place for place in alike if self.names[place] == name] or alike
         if len(found) > 1:
             raise ConfigError(f"{self.path} has {len(found)} columns named {name}. Rename them.")
         if not found:
@@ -66,6 +75,11 @@ class Sheet:
         listed = ", ".join(f"{sql} AS v{number}" for number, sql in enumerate(expressions))
         return list(self.db.execute(f"SELECT {listed} FROM {self.source}").fetchnumpy().values())
 
+    def _cells(self, columns: Sequence[int]) -> str:
+        """SQL for these columns as one, `cell`, row by row. Planning for each would be slow."""
+        listed = ", ".join(f"coalesce(trim(c{i}::VARCHAR), '')" for i in columns)
+        return f"(SELECT unnest([{listed}]) AS cell FROM {self.source})"
+
     def read(
         self, numeric: Sequence[int], text: Sequence[int], decimal: str | None
     ) -> tuple[list[NDArray[Any]], list[Coded]]:
@@ -79,8 +93,9 @@ class Sheet:
         if mark == "," and self.separator:  # The cast has taken 1.200 for 1.2.
             unread = list(range(len(columns)))
         if unread:
-            again = self._select([_careful(numeric[place], mark) for place in unread])
-            for place, values in zip(unread, again, strict=True):
+            cells = self._cells([numeric[place] for place in unread])
+            again = self.db.execute(f"SELECT {_careful(mark)} AS v FROM {cells}").fetchnumpy()["v"]
+            for place, values in zip(unread, np.reshape(again, (-1, len(unread))).T, strict=True):
                 if len(bad := np.flatnonzero(np.isinf(values))):
                     raise self._not_a_number(numeric[place], int(bad[0]), len(bad) == len(values))
                 columns[place] = values
@@ -90,9 +105,8 @@ class Sheet:
         def example(columns: Sequence[int], pattern: str, unless: str = "") -> str | None:
             if not columns:
                 return None
-            cells = f"unnest([{', '.join(f'trim(c{i}::VARCHAR)' for i in columns)}]) AS cell"
             row = self.db.execute(
-                f"SELECT cell FROM (SELECT {cells} FROM {self.source}) "
+                f"SELECT cell FROM {self._cells(columns)} "
                 "WHERE regexp_full_match(cell, ?) AND NOT regexp_full_match(cell, ?) LIMIT 1",
                 [pattern, unless],
             ).fetchone()
@@ -123,16 +137,18 @@ class Sheet:
         return ConfigError(f"{self.where(row, column)}: {value!r} is not a number. {advice}")
 
 
-def _careful(column: int, decimal: str) -> str:
-    """SQL for a number as people write it: NaN if it is missing, and infinite if it isn't one."""
-    cell = f"replace(trim(coalesce(c{column}::VARCHAR, '')), '−', '-')"
+def _careful(decimal: str) -> str:
+    """SQL for `cell` as people write a number: NaN if it is missing, infinite if it is none."""
+    cell = "replace(cell, '−', '-')"
     group = rf"[{'.' if decimal == ',' else ','} \x{{00A0}}\x{{202F}}'']"
     grouped = rf"regexp_full_match({cell}, '[-+]?[1-9]\d{{0,2}}({group}\d{{3}})+([{decimal}]\d*)?')"
     plain = f"if({grouped}, regexp_replace({cell}, '{group}', '', 'g'), {cell})"
     if decimal == ",":
         plain = f"translate({plain}, ',.', '.?')"
+    # Not IN or list_contains: DuckDB makes a join of a long list, which loses the rows' order.
+    missing = "|".join(map(re.escape, MISSING))
     return (
-        f"CASE WHEN lower({cell}) IN {MISSING} THEN 'nan'::DOUBLE "
+        f"CASE WHEN regexp_full_match(lower({cell}), '{missing}') THEN 'nan'::DOUBLE "
         f"WHEN lower({cell}) IN ('true', 'false') THEN (lower({cell}) = 'true')::DOUBLE "
         f"ELSE coalesce(TRY_CAST({plain} AS DOUBLE), 'inf') END"
     )
@@ -202,6 +218,8 @@ def _tidied(path: Path, stack: ExitStack) -> Path:
 def _csv(sheet: Sheet, file: Path, expected: Sequence[str], header: int | None) -> None:
     with file.open(encoding="utf-8") as text:
         lines = list(itertools.islice(iter(lambda: text.readline(MAX_LINE), ""), TITLE_LINES + 1))
+    # Under the wrong separator, a whole line is one field.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     wanted = {key(name) for name in expected}
     candidates = [
         (len(wanted & set(map(key, cells))), sum(map(bool, cells)), -number, separator, cells)

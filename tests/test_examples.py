@@ -6,6 +6,7 @@ import pytest
 import torch
 from PIL import Image
 
+from tests.support import toys
 from tests.support.places import FASHION, LEAF, ROOT, call, needs_fashion, needs_leaf, needs_program
 
 EXAMPLES = ROOT / "examples"
@@ -52,6 +53,16 @@ def test_the_experiments_start(name, train):
         "data.holdout.test=0.005",
     )
     assert train(ROOT / f"experiments/{name}.yaml", *keys).metrics[-1]["test_loss"] < 3
+
+
+def test_weighted_scaffold_is_scaffold_only_on_equal_clients(train):
+    def weights(algorithm, sizes):
+        config = toys.config(algorithm=algorithm, model=toys.mlp)
+        return train(config, data=toys.clients(sizes)).model[0].weight
+
+    weighted = f"{ROOT}/experiments/niid_bench/weighted_scaffold.py:WeightedScaffold"
+    torch.testing.assert_close(weights(weighted, (9, 9, 9)), weights("scaffold", (9, 9, 9)))
+    assert (weights(weighted, (4, 9, 22)) - weights("scaffold", (4, 9, 22))).abs().max() > 1e-3
 
 
 @needs_program("bible")

@@ -85,8 +85,7 @@ def main():
     )
     if os.environ.get("RANK", "0") == "0":
         workloads.report(args, clock.ticks, wrapped.network)
-    if torch.distributed.is_initialized():  # Left open, it sometimes aborts the exit.
-        torch.distributed.destroy_process_group()
+    os._exit(0)  # An orderly exit sometimes aborts in gloo's threads.
 
 
 if __name__ == "__main__":

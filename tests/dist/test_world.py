@@ -1,6 +1,8 @@
 import os
 import socket
+import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -152,3 +154,18 @@ def test_a_bad_variable_is_named_at_once(name, value, monkeypatch, tmp_path):
         monkeypatch.setenv(*setting)
     with pytest.raises(covey.ConfigError, match=f"{name} is"):
         covey.connect()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
+def test_only_gloos_threads_change_their_scheduling(pool):
+    def policies():
+        before = os.sched_getscheduler(0)
+        with covey.connect(device="cpu") as world:
+            world.barrier()
+            tasks = Path("/proc/self/task").iterdir()
+            loops = [int(t.name) for t in tasks if "gloo_tcp" in (t / "comm").read_text()]
+            return before, os.sched_getscheduler(0), set(map(os.sched_getscheduler, loops))
+
+    for before, after, gloos in pool.run(policies, 2):
+        assert after == before
+        assert gloos == {os.SCHED_BATCH if before == os.SCHED_OTHER else before}

@@ -112,7 +112,7 @@ class Head:
         array = (_Layer * len(layers))()
         for place, layer in enumerate(layers):
             pair = (described(layer.weight), described(layer.bias))
-            built = layer.pooled and layer.pooled.library.functions
+            built = layer.pooled and layer.pooled.built.functions
             passes = [cast(f, c_void_p) for f in (built.forward, built.backward)] if built else []
             array[place] = _Layer(*pair, layer.inputs, layer.outputs, layer.relu, *passes)
         figures = _addresses(tables.counts, tables.shares, tables.rates, tables.losses)

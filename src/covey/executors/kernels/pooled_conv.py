@@ -19,7 +19,7 @@ MAX_PATCH = 1024
 class PooledConv:
     """The kernel for one size of image and of filters."""
 
-    library: Library
+    built: Library
     output: tuple[int, int, int]
     """The shape of one sample's result."""
 
@@ -59,9 +59,9 @@ class _Step(torch.autograd.Function):
             bias,
             0 if bias is None else bias.stride(0),
         )
-        kernel.library.call("forward", *x.shape[:2], *given, y, winners)
+        kernel.built.call("forward", *x.shape[:2], *given, y, winners)
         ctx.save_for_backward(x, weight, winners)
-        ctx.library = kernel.library
+        ctx.built = kernel.built
         return y
 
     @staticmethod
@@ -70,5 +70,5 @@ class _Step(torch.autograd.Function):
         below = x.new_empty(x.shape) if ctx.needs_input_grad[0] else None
         of_weight, of_bias = x.new_empty(weight.shape), x.new_empty(weight.shape[:2])
         given = (x, x.stride(0), weight, weight.stride(0), gradient.contiguous(), winners)
-        ctx.library.call("backward", *x.shape[:2], *given, below, of_weight, of_bias)
+        ctx.built.call("backward", *x.shape[:2], *given, below, of_weight, of_bias)
         return below, of_weight, of_bias if ctx.needs_input_grad[2] else None, None

@@ -110,6 +110,14 @@ def test_each_usual_mark_of_a_missing_number_is_filled(gap, read):
     assert tensors(data.train)[0].tolist() == [[9], [-1]]
 
 
+def test_a_short_file_in_utf_8_keeps_its_symbols(read):
+    data = read("site,x,label\n€5,−3.5,yes\nnorth,2,no\n")
+    assert (list(data.train.ids), tensors(data.train)[0].tolist()) == (
+        ["€5", "north"],
+        [[-3.5], [2]],
+    )
+
+
 def test_a_row_of_totals_is_pointed_out(read, caplog):
     rows = "site,x,label\na,0.1,10\nb,0.2,20\na,4,30\n"
     read(rows + "b,4.3,40\n", "mse")

@@ -46,7 +46,9 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 def decode(content: bytes, path: Path) -> str:
     """Turn a text file's bytes into text, with each accented letter spelt one way."""
-    text = charset_normalizer.from_bytes(content, cp_isolation=ENCODINGS, threshold=10).best()
+    readings = charset_normalizer.from_bytes(content, cp_isolation=ENCODINGS, threshold=10)
+    # Its own `best` may prefer cp1252's "â‚¬" to UTF-8's "€" in a short file.
+    text = max(readings, key=lambda reading: reading.multi_byte_usage, default=None)
     if text is None:
         raise ConfigError(f"{path} is not text. Save it as UTF-8.")
     return unicodedata.normalize("NFC", str(text))

@@ -9,6 +9,7 @@ import os
 import shlex
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -51,6 +52,12 @@ def suited(*tensors: Tensor | None) -> bool:
 def packed(stack: Tensor) -> Tensor:
     """Return a stack in which each client's values are contiguous."""
     return stack if stack[0].is_contiguous() else stack.contiguous()
+
+
+def strided(*stacks: Tensor | None) -> Iterator[Tensor | int | None]:
+    """Give stacks as the kernels take them: each packed, then its step to the next client."""
+    for stack in stacks:
+        yield from (None, 0) if stack is None else (own := packed(stack), own.stride(0))
 
 
 def library(source: str, **constants: int) -> Library | None:

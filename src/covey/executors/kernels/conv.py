@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey.executors.kernels.compiler import Library, library, packed, suited
+from covey.executors.kernels.compiler import Library, library, strided, suited
 
 MAX_WEIGHTS = 600_000
 """Each tile of pixels reads all of a client's weights, so more would outgrow the cache."""
@@ -40,16 +40,11 @@ class _Conv(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, sides: Any, kernel: Library
     ) -> Tensor:
-        x, weight, bias = x.contiguous(), packed(weight), None if bias is None else packed(bias)
-        (clients, batch), (filters, channels), (down, across) = (
-            x.shape[:2],
-            weight.shape[1:3],
-            sides,
-        )
+        x, (down, across) = x.contiguous(), sides
+        (clients, batch), (filters, channels) = x.shape[:2], weight.shape[1:3]
         shape = (c_long * 13)(batch, channels, filters, *down, *across)
         y = x.new_empty(clients, batch, down[1], across[1], filters)
-        given = (x, weight, weight.stride(0), bias, 0 if bias is None else bias.stride(0))
-        kernel.call("forward", shape, clients, *given, y)
+        kernel.call("forward", shape, clients, x, *strided(weight, bias), y)
         ctx.save_for_backward(x, weight)
         ctx.kernel, ctx.shape = kernel, shape
         return y
@@ -60,10 +55,8 @@ class _Conv(torch.autograd.Function):
         gradient = gradient.contiguous()
         below = of_weight = None
         if to_input:
-            below = torch.empty_like(x, memory_format=torch.contiguous_format)
-            ctx.kernel.call(
-                "to_input", ctx.shape, len(x), gradient, weight, weight.stride(0), below
-            )
+            below = x.new_empty(x.shape)
+            ctx.kernel.call("to_input", ctx.shape, len(x), gradient, *strided(weight), below)
         if to_weight:
             of_weight = x.new_empty(weight.shape)
             ctx.kernel.call("to_weight", ctx.shape, len(x), gradient, x, of_weight)

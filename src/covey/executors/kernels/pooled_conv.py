@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey.executors.kernels.compiler import Library, library, packed
+from covey.executors.kernels.compiler import Library, library, packed, strided
 
 MAX_PATCH = 1024
 """Beyond this many inputs to a filter, oneDNN is as fast."""
@@ -48,18 +48,10 @@ class _Step(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, kernel: PooledConv
     ) -> Tensor:
-        x, weight, bias = packed(x), packed(weight), None if bias is None else packed(bias)
+        x = packed(x)  # Once for both passes.
         y = x.new_empty(*x.shape[:2], *kernel.output)
         winners = torch.empty(y.shape, dtype=torch.int32)
-        given = (
-            x,
-            x.stride(0),
-            weight,
-            weight.stride(0),
-            bias,
-            0 if bias is None else bias.stride(0),
-        )
-        kernel.built.call("forward", *x.shape[:2], *given, y, winners)
+        kernel.built.call("forward", *x.shape[:2], *strided(x, weight, bias), y, winners)
         ctx.save_for_backward(x, weight, winners)
         ctx.built = kernel.built
         return y
@@ -69,6 +61,6 @@ class _Step(torch.autograd.Function):
         x, weight, winners = ctx.saved_tensors
         below = x.new_empty(x.shape) if ctx.needs_input_grad[0] else None
         of_weight, of_bias = x.new_empty(weight.shape), x.new_empty(weight.shape[:2])
-        given = (x, x.stride(0), weight, weight.stride(0), gradient.contiguous(), winners)
+        given = (*strided(x, weight), gradient.contiguous(), winners)
         ctx.built.call("backward", *x.shape[:2], *given, below, of_weight, of_bias)
         return below, of_weight, of_bias if ctx.needs_input_grad[2] else None, None
